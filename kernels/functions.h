@@ -1,0 +1,68 @@
+// Activation functions, written once for any number type V: float under CUDA, a SIMD vector on the CPU.
+//
+// Before including this, a backend defines RNNSERVE_INLINE and RNNSERVE_OUTLINE, and for its V the arithmetic
+// operators, V(float), and these:
+//   multiply_add(a, b, c)            a * b + c
+//   at_least(x, low), at_most(x, high)   both keep a NaN in x, so that overflow is reported and never hidden
+//   if_above(x, limit, then, otherwise)
+//   magnitude(x), exponential(x), log_one_plus(x), error_function(x), sigmoid(x), hyperbolic_tangent(x)
+// No standard header is used, since NVRTC has none.
+#pragma once
+
+namespace rnnserve {
+
+// In the order of FUNCTION_NAMES in model/functions.py.
+enum class FunctionKind : int {
+  identity, relu, tanh, sigmoid, scaled_tanh, leaky_relu, elu, selu, gelu, gelu_tanh, silu, hard_sigmoid, affine,
+  thresholded_relu, softsign, softplus, clip,
+};
+
+struct Function {
+  FunctionKind kind;
+  float alpha, beta;
+};
+
+template <class V>
+RNNSERVE_INLINE V clamp(V x, float low, float high) {
+  return at_most(at_least(x, V(low)), V(high));
+}
+
+template <class V>
+RNNSERVE_INLINE V elu(V x, V alpha) {
+  return if_above(x, V(0.0f), x, alpha * (exponential(x) - V(1.0f)));
+}
+
+// Kept out of line so that the gates that may call it stay small.
+template <class V>
+RNNSERVE_OUTLINE V apply_rare(Function function, V x) {
+  const V zero(0.0f), half(0.5f), one(1.0f), alpha(function.alpha), beta(function.beta);
+  switch (function.kind) {
+    case FunctionKind::leaky_relu: return if_above(x, zero, x, alpha * x);
+    case FunctionKind::elu: return elu(x, alpha);
+    case FunctionKind::selu: return V(1.0507009873554805f) * elu(x, V(1.6732632423543772f));
+    case FunctionKind::gelu: return half * x * (one + error_function(x * V(0.7071067811865476f)));
+    case FunctionKind::gelu_tanh:
+      return half * x * (one + hyperbolic_tangent(V(0.7978845608028654f) * multiply_add(V(0.044715f) * x, x * x, x)));
+    case FunctionKind::silu: return x * sigmoid(x);
+    case FunctionKind::hard_sigmoid: return clamp(multiply_add(alpha, x, beta), 0.0f, 1.0f);
+    case FunctionKind::affine: return multiply_add(alpha, x, beta);
+    case FunctionKind::thresholded_relu: return if_above(x, alpha, x, at_most(magnitude(x), zero));  // 0 or NaN
+    case FunctionKind::softsign: return x / (one + magnitude(x));
+    case FunctionKind::softplus: return at_least(x, zero) + log_one_plus(exponential(-magnitude(x)));
+    case FunctionKind::clip: return clamp(x, function.alpha, function.beta);
+    default: return x;
+  }
+}
+
+template <class V>
+RNNSERVE_INLINE V apply(Function function, V x) {
+  switch (function.kind) {
+    case FunctionKind::relu: return at_least(x, V(0.0f));
+    case FunctionKind::tanh: return hyperbolic_tangent(x);
+    case FunctionKind::sigmoid: return sigmoid(x);
+    case FunctionKind::scaled_tanh: return V(function.alpha) * hyperbolic_tangent(V(function.beta) * x);
+    default: return apply_rare(function, x);
+  }
+}
+
+}  // namespace rnnserve

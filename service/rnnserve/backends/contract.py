@@ -1,0 +1,21 @@
+"""What every backend offers."""
+
+from typing import Protocol
+
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.tensors import Array
+
+
+class Backend(Protocol):
+    device: str  # "cpu" or "cuda:N"
+    kernels: str  # the code path in use, such as "avx2"
+    failure: str | None  # set once the backend can never work again; the process must restart
+
+    def advance(self, batch: Batch, carry: Carry) -> Array:
+        """Run each row of `batch` from its row of `carry`, and update `carry` in place, positions included.
+
+        Returns the outputs that `batch.keep` asks for, row after row: [sum(keep), O]. A pooled model's output is
+        that of all the steps so far. A chain that `runs_whole` must be given whole sequences. Rows never affect
+        one another, and overflow is returned as it is, not raised. Safe to call from several threads.
+        """
+        ...

@@ -1,0 +1,39 @@
+"""Chooses a reader by a file's content. The suffix only breaks ties."""
+
+from importlib import import_module
+from pathlib import Path
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.files import MAX_FILE_BYTES
+from rnnserve.formats.source import Source
+
+HEAD_BYTES = 4096
+
+# Each has `recognises(head: bytes, path: Path) -> bool`, which is cheap and never raises, and
+# `read(path: Path) -> Source`. Importing one does not import its tool's library.
+_READERS = ("burn", "rlx", "keras", "pytorch", "onnx")
+
+
+def reader_for(path: Path) -> str | None:
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES)
+    return next((name for name in _READERS if import_module(f"rnnserve.formats.{name}").recognises(head, path)), None)
+
+
+def open_source(path: Path) -> Source:
+    size = path.stat().st_size
+    if size == 0:
+        raise LoadError("the file is empty; save or download it again")
+    if size > MAX_FILE_BYTES:
+        raise LoadError(f"the file has {size} bytes, over the limit of {MAX_FILE_BYTES}")
+    name = reader_for(path)
+    if name is not None:
+        source: Source = import_module(f"rnnserve.formats.{name}").read(path)
+        return source
+    with path.open("rb") as file:
+        head = file.read(HEAD_BYTES).lstrip().lower()
+    if head.startswith(b"version https://git-lfs"):
+        raise LoadError("this is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if head.startswith((b"<!doctype html", b"<html")):
+        raise LoadError("this is a web page, not the weights; download the raw file")
+    raise LoadError("not a model file: expected PyTorch, safetensors, ONNX, Keras, a Burn record or an rlx container")

@@ -1,0 +1,25 @@
+"""Limits on model files, which are not trusted."""
+
+from pathlib import Path
+
+from rnnserve.errors import LoadError
+
+MAX_FILE_BYTES = 2 << 30
+MAX_EXPANSION = 200  # weights barely compress; a file that inflates by more than this is a bomb
+_ALWAYS_ALLOWED_BYTES = 32 << 20
+
+
+def expansion_limit(stored_bytes: int) -> int:
+    """The most bytes that may be inflated, or otherwise derived, from a file of this size."""
+    return min(MAX_FILE_BYTES, max(_ALWAYS_ALLOWED_BYTES, stored_bytes * MAX_EXPANSION))
+
+
+def sibling_file(model_file: Path, name: str) -> Path:
+    """A path that a model file names, which must stay inside that file's folder.
+
+    The check is on the name, not on where links lead: model caches and mounted volumes are made of links.
+    """
+    relative = Path(name.replace("\\", "/"))
+    if relative.is_absolute() or ".." in relative.parts or "\0" in name:
+        raise LoadError(f"it refers to {name!r}, which is outside its own folder; keep the two together")
+    return model_file.parent / relative

@@ -1,0 +1,44 @@
+"""The state of one sequence, as users hold it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rnnserve.errors import InputError
+
+_FIELDS = ("hidden", "cell", "position", "fingerprint")
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class State:
+    """Where a sequence stands. A field left as None takes the model's own initial value.
+
+    `hidden` has one vector for each recurrent layer and direction, `cell` one for each that has a cell state.
+    `position` counts the steps consumed. `fingerprint` names the weights that made the state.
+    """
+
+    hidden: Sequence[ArrayLike] | None = None
+    cell: Sequence[ArrayLike] | None = None
+    position: int | None = None
+    fingerprint: str | None = None
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "State":
+        """Read the form that the HTTP API sends."""
+        for name in fields:
+            if name not in _FIELDS:
+                raise InputError(f"a state has no field {name!r}; expected {', '.join(_FIELDS)}")
+        return cls(**fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        """The form that the HTTP API takes, in plain lists and numbers."""
+        fields = {name: getattr(self, name) for name in _FIELDS if getattr(self, name) is not None}
+        for name in {"hidden", "cell"} & fields.keys():
+            fields[name] = [np.asarray(vector, np.float32).tolist() for vector in fields[name]]
+        return fields
+
+    def __eq__(self, other: object) -> bool:
+        return self.to_dict() == other.to_dict() if isinstance(other, State) else NotImplemented

@@ -1,0 +1,25 @@
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("tests.support")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="session")
+def real_models():
+    """Models that other people trained, which are not kept in this repository."""
+    folder = os.environ.get("RNNSERVE_TEST_MODELS")
+    if not folder:
+        pytest.skip("RNNSERVE_TEST_MODELS is not set")
+    return Path(folder).resolve(strict=True)
