@@ -1,0 +1,53 @@
+"""The modules that work on one step at a time."""
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.pytorch.settings import Settings
+from rnnserve.formats.pytorch.state_dict import StateDict, join
+from rnnserve.formats.pytorch.tensor import Tensor
+from rnnserve.model.layers import BatchNorm, Embedding, LayerNorm, Linear, PositionalEncoding
+
+_EPS = (1e-5, 1e-3, 1e-4, 1e-6, 1e-12)  # PyTorch's default, then other common values
+
+
+def linear(prefix: str, weights: StateDict) -> Linear:
+    weight = weights.take(join(prefix, "weight"), None, None)
+    return Linear(weight=weight, bias=weights.take_or(join(prefix, "bias"), len(weight), 0))
+
+
+def embedding(prefix: str, weights: StateDict) -> Embedding:
+    return Embedding(table=weights.take(join(prefix, "weight"), None, None))
+
+
+def layer_norm(prefix: str, weights: StateDict, settings: Settings) -> LayerNorm:
+    gain = weights.take(join(prefix, "weight"), None)
+    bias = weights.take_or(join(prefix, "bias"), len(gain), 0)
+    return LayerNorm(gain=gain, bias=bias, eps=settings.assume("eps", *_EPS))
+
+
+def batch_norm(prefix: str, weights: StateDict, settings: Settings) -> BatchNorm:
+    mean = weights.take(join(prefix, "running_mean"), None)
+    return BatchNorm(
+        mean=mean,
+        variance=weights.take(join(prefix, "running_var"), len(mean)),
+        gain=weights.take_or(join(prefix, "weight"), len(mean), 1),
+        bias=weights.take_or(join(prefix, "bias"), len(mean), 0),
+        eps=settings.assume("eps", *_EPS),
+    )
+
+
+def table_shape(tensor: Tensor) -> tuple[int, int] | None:
+    """[L, d], if the tensor could be a positional table."""
+    match tensor.shape:
+        case (length, size) | (length, 1, size) | (1, length, size):
+            return length, size
+    return None
+
+
+def positional_table(key: str, weights: StateDict, settings: Settings) -> PositionalEncoding:
+    values = weights.take(key)
+    table = values.reshape(-1, values.shape[-1])
+    length, size = table.shape
+    limit = settings.get("max_sequence_size", length)
+    if settings.get("size", size) != size or limit > length:
+        raise LoadError(f'the table "{key}" has {length} positions of size {size}; remove size and max_sequence_size')
+    return PositionalEncoding(size=size, max_sequence_size=limit, stored_table=table[:limit])

@@ -1,0 +1,145 @@
+"""The CfC of the Python package ncps: dense or wired, with its mixed memory and projection."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.pytorch.feedforward import linear
+from rnnserve.formats.pytorch.recurrent import stack_layers
+from rnnserve.formats.pytorch.settings import Settings
+from rnnserve.formats.pytorch.state_dict import StateDict, join
+from rnnserve.model.cells import BackboneLayer, CfcBlock, CfcCell, LstmCell
+from rnnserve.model.functions import LECUN_TANH, Function
+from rnnserve.model.layers import Layer
+
+_HEADS = ("ff1", "ff2", "time_a", "time_b")
+_MEMORY_GATES = [1, 2, 0, 3]  # stored as candidate, input, forget, output
+
+
+@dataclass(frozen=True)
+class CfcNames:
+    """The prefixes of the parts of a CfC layer, or of a bare cell."""
+
+    prefix: str
+    blocks: tuple[str, ...]
+    memory: str | None = None
+    projection: str | None = None
+
+    @classmethod
+    def at(cls, prefix: str, weights: StateDict) -> "CfcNames | None":
+        if blocks := _blocks(prefix, weights):
+            return cls(prefix, blocks)
+        if not (blocks := _blocks(join(prefix, "rnn_cell"), weights)):
+            return None
+        memory, projection = join(prefix, "lstm"), join(prefix, "fc")
+        return cls(
+            prefix,
+            blocks,
+            memory if weights.under(join(memory, "input_map")) else None,
+            projection if join(projection, "weight") in weights else None,
+        )
+
+    @classmethod
+    def around(cls, block: str, weights: StateDict) -> Iterator["CfcNames"]:
+        """The layer, then the cell, whose first block of neurons this is."""
+        parent, _, name = block.rpartition(".")
+        if name.startswith("layer_") and name != "layer_0" and join(parent, "layer_0.sparsity_mask") in weights:
+            return
+        cell = parent if name == "layer_0" and join(block, "sparsity_mask") in weights else block
+        layer, _, name = cell.rpartition(".")
+        for prefix in (layer, cell) if name == "rnn_cell" else (cell,):
+            if names := cls.at(prefix, weights):
+                yield names
+
+    def keys(self, weights: StateDict) -> tuple[str, ...]:
+        modules = [join(block, part) for block in self.blocks for part in (*_HEADS, "backbone")]
+        modules += filter(None, (self.memory, self.projection))
+        own = (join(block, leaf) for block in self.blocks for leaf in ("w_tau", "A", "sparsity_mask"))
+        return (*(key for module in modules for key in weights.under(module)), *filter(weights.__contains__, own))
+
+    def sizes(self, weights: StateDict) -> tuple[int | None, int | None]:
+        """The widths that it takes and gives."""
+        first_head = join(self.blocks[0], "ff1")
+        first = next(iter(_backbone(self.blocks[0], weights)), first_head)
+        last = self.projection or join(self.blocks[-1], "ff1")
+        match [weights.tensors[join(module, "weight")].shape for module in (first, first_head, last)]:
+            case [(_, width), (hidden, _), (outputs, _)]:
+                return width - hidden, outputs
+        return None, None
+
+
+def _blocks(cell: str, weights: StateDict) -> tuple[str, ...]:
+    def is_block(prefix: str) -> bool:
+        marks = ("time_a.weight", "time_b.weight", "w_tau", "A")  # ff1 alone is a common name for a linear layer
+        return join(prefix, "ff1.weight") in weights and any(join(prefix, mark) in weights for mark in marks)
+
+    if is_block(cell):
+        return (cell,)
+    blocks: list[str] = []
+    while is_block(block := join(cell, f"layer_{len(blocks)}")) and join(block, "sparsity_mask") in weights:
+        blocks.append(block)
+    return tuple(blocks)
+
+
+def _backbone(block: str, weights: StateDict) -> list[str]:
+    """Its linear layers, numbered as in an nn.Sequential."""
+    layers = [key.removesuffix(".weight") for key in weights.under(join(block, "backbone")) if key.endswith(".weight")]
+    return sorted(layers, key=lambda name: (len(name), name))
+
+
+def build_cfc(prefix: str, weights: StateDict, settings: Settings) -> list[Layer]:
+    names = CfcNames.at(prefix, weights)
+    assert names is not None
+    mode = _mode(names.blocks[0], weights, settings)
+    activation = LECUN_TANH
+    if _backbone(names.blocks[0], weights):
+        name = settings.choose("backbone_activation", "lecun_tanh", "relu", "tanh", "silu", "gelu")
+        activation = LECUN_TANH if name == "lecun_tanh" else Function(name)
+    cell = CfcCell(blocks=tuple(_block(block, mode, activation, weights) for block in names.blocks))
+    if names.memory:
+        cell = replace(cell, memory=_memory(names.memory, cell.input_size, cell.hidden_size, weights))
+    layers: list[Layer] = [*stack_layers([[cell]], weights, settings)]
+    return [*layers, linear(names.projection, weights)] if names.projection else layers
+
+
+def _mode(block: str, weights: StateDict, settings: Settings) -> Any:
+    if join(block, "w_tau") not in weights:
+        return settings.choose("mode", "default", "no_gate")
+    if settings.get("mode", "pure") != "pure":
+        raise LoadError(f'{settings.subject} has w_tau and A, so the mode that fits is "pure"')
+    return "pure"
+
+
+def _block(prefix: str, mode: Any, activation: Function, weights: StateDict) -> CfcBlock:
+    backbone = [linear(name, weights) for name in _backbone(prefix, weights)]
+    hidden, width = weights.take(join(prefix, "ff1.weight"), None, None).shape
+    heads = _HEADS[:1] if mode == "pure" else _HEADS
+    weight = np.stack([weights.take(join(prefix, head, "weight"), hidden, width) for head in heads])
+    if join(prefix, "sparsity_mask") in weights:  # the time heads are never masked
+        with np.errstate(over="ignore"):
+            weight[:2] *= weights.take(join(prefix, "sparsity_mask"), hidden, width)
+    return CfcBlock(
+        mode=mode,
+        backbone=tuple(BackboneLayer(weight=one.weight, bias=one.bias, activation=activation) for one in backbone),
+        weight=weight,
+        bias=np.stack([weights.take(join(prefix, head, "bias"), hidden) for head in heads]),
+        w_tau=weights.take(join(prefix, "w_tau"), 1, hidden)[0] if mode == "pure" else None,
+        a=weights.take(join(prefix, "A"), 1, hidden)[0] if mode == "pure" else None,
+    )
+
+
+def _memory(prefix: str, inputs: int, hidden: int, weights: StateDict) -> LstmCell:
+    def gates(name: str, *width: int) -> Any:
+        return weights.take(join(prefix, name), 4 * hidden, *width).reshape(4, hidden, *width)[_MEMORY_GATES]
+
+    forget_offset = np.zeros((4, hidden), np.float32)
+    forget_offset[1] = 1  # ncps adds 1 inside the forget gate
+    return LstmCell(
+        input_weight=gates("input_map.weight", inputs),
+        hidden_weight=gates("recurrent_map.weight", hidden),
+        input_bias=gates("input_map.bias"),
+        hidden_bias=forget_offset,
+    )

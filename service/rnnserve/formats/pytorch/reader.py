@@ -1,0 +1,85 @@
+"""Matches a manifest's entries to the modules of a state dict."""
+
+from collections.abc import Sequence
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.pytorch import feedforward
+from rnnserve.formats.pytorch.ncps import build_cfc
+from rnnserve.formats.pytorch.recurrent import build_gated
+from rnnserve.formats.pytorch.settings import Settings
+from rnnserve.formats.pytorch.state_dict import StateDict, listing
+from rnnserve.formats.pytorch.survey import Found, survey
+from rnnserve.formats.source import Built, LayerSpec, Module, Source
+from rnnserve.model.layers import Layer
+
+
+class PytorchSource(Source):
+    def __init__(self, tool: str, weights: StateDict) -> None:
+        self.tool = tool
+        self._weights = weights
+        self._found = survey(weights)
+        self._listed = [found for found in self._found if not found.inner]
+
+    def modules(self) -> list[Module]:
+        return [found.module(self._weights) for found in self._listed]
+
+    def build(self, spec: LayerSpec) -> Built:
+        found = self._only(spec.type) if spec.prefix is None else self._named(spec.type, spec.prefix)
+        settings = Settings(spec, found.prefix)
+        layers = self._layers(spec.type, found, settings)
+        settings.refuse_unread()
+        return Built(tuple(layers), tuple(settings.assumptions))
+
+    def finish(self) -> list[str]:
+        return self._weights.unused()
+
+    def _layers(self, kind: str, found: Found, settings: Settings) -> Sequence[Layer]:
+        prefix, weights = found.prefix, self._weights
+        match kind:
+            case "cfc":
+                return build_cfc(prefix, weights, settings)
+            case "linear":
+                return [feedforward.linear(prefix, weights)]
+            case "embedding":
+                return [feedforward.embedding(prefix, weights)]
+            case "layer_norm":
+                return [feedforward.layer_norm(prefix, weights, settings)]
+            case "batch_norm":
+                return [feedforward.batch_norm(prefix, weights, settings)]
+            case "positional_encoding":
+                return [feedforward.positional_table(found.keys[0], weights, settings)]
+        return build_gated(kind, prefix, found.keys, weights, settings)
+
+    def _only(self, kind: str) -> Found:
+        fitting = [found for found in self._listed if found.type == kind]
+        fitting = fitting or [found for found in self._listed if found.fits(kind)]
+        if len(fitting) > 1:
+            prefixes = listing(found.prefix for found in fitting)
+            raise LoadError(f"several modules could be the {kind}; say which with `from`: {prefixes}")
+        if not fitting and len(self._listed) > 1:
+            raise LoadError(f"the file holds no {kind}; {self._contents()}")
+        return self._named(kind, (fitting or self._listed)[0].prefix)
+
+    def _named(self, kind: str, wanted: str) -> Found:
+        places = [(found.prefix, found) for found in self._found]
+        if kind == "positional_encoding":  # a buffer may also be named by the module that holds it
+            tables = [found for found in self._found if found.fits(kind) and found.keys == (found.prefix,)]
+            places += [(found.prefix.rpartition(".")[0], found) for found in tables]
+        prefix = self._weights.resolve(wanted, (place for place, _ in places))
+        here = [found for place, found in places if place == prefix]
+        if not here:
+            raise LoadError(f'there is no module "{wanted}"; {self._contents()}')
+        fitting = [found for found in here if found.fits(kind)]
+        if len(fitting) > 1 and fitting[0].prefix != fitting[1].prefix:
+            raise LoadError(f"say which table with `from`: {listing(found.prefix for found in fitting)}")
+        if fitting:
+            return fitting[0]
+        found = next((found for found in here if found.refusal), here[0])
+        subject = f'"{found.prefix}"' if found.prefix else "the file's module"
+        if found.refusal:
+            raise LoadError(f"{subject} ({found.type}) cannot be served as {kind}: {found.refusal}")
+        raise LoadError(f'{subject} is no {kind}: its shapes fit type = "{found.type}"')
+
+    def _contents(self) -> str:
+        shown = ", ".join(f'"{found.prefix}" ({found.type})' for found in self._listed[:40])
+        return f"its modules are {shown}" + (", and more" if len(self._listed) > 40 else "")

@@ -1,0 +1,38 @@
+"""A manifest entry's settings. Each is honoured or refused, and each default that matters is an assumption."""
+
+from typing import Any
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.source import Assumption, LayerSpec
+
+
+class Settings:
+    def __init__(self, spec: LayerSpec, prefix: str) -> None:
+        self.subject = f'{spec.type} "{prefix}"' if prefix else f"the {spec.type}"
+        self.assumptions: list[Assumption] = []
+        self._unread = dict(spec.settings)
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self._unread.pop(name, default)
+
+    def assume(self, name: str, default: Any, *alternatives: Any) -> Any:
+        """A setting that a state dict cannot hold."""
+        if name not in self._unread:
+            shown = f'"{default}"' if isinstance(default, str) else default
+            sentence = (
+                f"{self.subject} is assumed to have the default {name} = {shown}, which a state dict does not record; "
+                f"state {name} in the manifest"
+            )
+            self.assumptions.append(Assumption(sentence, name, alternatives))
+        return self.get(name, default)
+
+    def choose(self, name: str, *choices: str) -> str:
+        """As `assume`, for a setting with few values. The first is the default."""
+        choice: str = self.assume(name, *choices)
+        if choice not in choices:
+            raise LoadError(f"{self.subject} cannot have {name} = {choice!r}; expected {' or '.join(choices)}")
+        return choice
+
+    def refuse_unread(self) -> None:
+        if self._unread:
+            raise LoadError(f"{self.subject} of this PyTorch file has no use for {', '.join(self._unread)}; remove it")
