@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from rnnserve.errors import LoadError
@@ -51,6 +52,7 @@ class Source:
     """
 
     tool: str  # for people: "PyTorch checkpoint", "Burn 0.17 record"
+    companions: tuple[Path, ...] = ()  # other files that were read, such as ONNX external data
 
     def describe(self) -> Built | None:
         """The whole chain, if the file says what it is."""
@@ -66,6 +68,9 @@ class Source:
         Called once for each entry, in order, so that a file without names can be read from start to end.
         """
         raise LoadError(f"this {self.tool} describes its own layers; leave `layers` out, and use `before` or `after`")
+
+    def skip(self, spec: LayerSpec) -> None:
+        """Called in place of `build` for each entry that has no tensors, such as an activation."""
 
     def finish(self) -> list[str]:
         """Called after the last `build`: the names of the tensors that were not used."""

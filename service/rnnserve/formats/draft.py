@@ -1,0 +1,125 @@
+"""Guesses a manifest from the shapes of a file's modules, and lists each guess."""
+
+import json
+import os
+import shlex
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, pairwise
+from pathlib import Path
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.entries import RECURRENT_TYPES
+from rnnserve.formats.manifest import find_file
+from rnnserve.formats.messages import listed
+from rnnserve.formats.scan import MANIFEST_NAME, default_name, usable_name
+from rnnserve.formats.source import LayerSpec, Module
+
+_MAX_ORDERS_TRIED = 20_000
+_MAX_MODULES = 200
+
+
+@dataclass(frozen=True)
+class Draft:
+    layers: tuple[LayerSpec, ...]
+    unconfirmed: tuple[str, ...]
+    left_out: tuple[Module, ...]  # those that fit nowhere in the chain
+
+    def text(self, weights: Path, destination: Path) -> str:
+        relative = Path(os.path.relpath(weights.parent.resolve() / weights.name, destination.parent.resolve()))
+        lines = [f"name = {_quoted(usable_name(default_name(weights)))}", f"weights = {_quoted(relative.as_posix())}"]
+        if self.layers:
+            lines += ["layers = [", *(f"  {entry_text(spec)}," for spec in self.layers), "]"]
+        lines.append('# example = "example.json"  # an input and what the training code gave for it, checked at load')
+        if self.unconfirmed:
+            lines += ["", "# Guesses. Compare each with the model's code, correct `layers`, then delete its line."]
+            lines += ["unconfirmed = [", *(f"  {_quoted(guess)}," for guess in self.unconfirmed), "]"]
+        return "\n".join(lines) + "\n"
+
+
+def entry_text(spec: LayerSpec) -> str:
+    fields = {"type": spec.type, **({} if spec.prefix is None else {"from": spec.prefix}), **spec.settings}
+    return "{ " + ", ".join(f"{key} = {_quoted(value)}" for key, value in fields.items()) + " }"
+
+
+def write_command(weights: Path) -> str:
+    """The command that saves the draft, under a name that is free."""
+    taken = find_file(weights.parent, MANIFEST_NAME) is not None
+    output = ["-o", str(weights.with_name(f"{default_name(weights)}.toml"))] if taken else []
+    return shlex.join(["rnnserve", "inspect", str(weights), "--write", *output])
+
+
+def check_servable(modules: Sequence[Module]) -> None:
+    if not modules:
+        raise LoadError("it holds no recurrent, linear, embedding or norm weights; check that it is the model's file")
+    for module in modules:
+        if module.refusal is not None:
+            raise LoadError(f"{_name(module)} ({module.type}) cannot be served: {module.refusal}")
+
+
+def draft_for(modules: Sequence[Module]) -> Draft:
+    check_servable(modules)
+    if len(modules) > _MAX_MODULES:
+        raise LoadError(f"it holds {len(modules)} modules, too many to guess an order for; write a model.toml")
+    order = _best_order(modules)
+    left_out = tuple(module for module in modules if module not in order)
+    specs = [LayerSpec(module.type, module.prefix) for module in order]
+    if len(modules) == 1:
+        return Draft(tuple(specs), (), ())
+
+    guesses = [f"the order is {', '.join(map(_name, order))}, with no skip connection"]
+    if left_out:
+        guesses.append(f"the output does not depend on {listed([_name(module) for module in left_out])}")
+    for before, after in pairwise(order):
+        advice = " (two linears nearly always have one, such as relu)" if before.type == after.type == "linear" else ""
+        guesses.append(f"no function between {_name(before)} and {_name(after)}{advice}")
+    guesses.append(f"no function, such as softmax or sigmoid, after {_name(order[-1])}")
+
+    recurrent = [index for index, module in enumerate(order) if module.type in RECURRENT_TYPES]
+    if recurrent:
+        at = recurrent[-1]
+        if _looks_pooled(order, at):
+            specs.insert(at + 1, LayerSpec("last"))
+            guesses.append(f"pooling: only the last step of {_name(order[at])} goes on, not every step or their mean")
+        else:
+            guesses.append(f"no pooling after {_name(order[at])}: there is an output for every step")
+    return Draft(tuple(specs), tuple(guesses), left_out)
+
+
+def _looks_pooled(order: Sequence[Module], last_recurrent: int) -> bool:
+    """Most heads read the last step, but a language model predicts a token at each."""
+    first, last = order[0], order[-1]
+    vocabulary = first.parameters // first.output_size if first.type == "embedding" and first.output_size else None
+    return any(module.type == "linear" for module in order[last_recurrent:]) and last.output_size != vocabulary
+
+
+def _best_order(modules: Sequence[Module]) -> tuple[Module, ...]:
+    """The longest chain whose widths fit. Among equals, one that ends in a linear, and then the file's order."""
+    orders = islice(_fitting_orders((), tuple(modules)), _MAX_ORDERS_TRIED)
+    return max(orders, key=lambda order: (len(order), order[-1].type == "linear"))
+
+
+def _fitting_orders(start: tuple[Module, ...], rest: tuple[Module, ...]) -> Iterator[tuple[Module, ...]]:
+    width = next((module.output_size for module in reversed(start) if module.output_size), None)
+    # What nothing else can feed must come first; trying those first keeps the search short.
+    choices = rest if start else sorted(rest, key=lambda module: _can_follow_any(module, rest))
+    for module in choices:
+        if not start or _takes(module, width):
+            yield (*start, module)
+            yield from _fitting_orders((*start, module), tuple(other for other in rest if other is not module))
+
+
+def _can_follow_any(module: Module, modules: Sequence[Module]) -> bool:
+    return any(other is not module and _takes(module, other.output_size) for other in modules)
+
+
+def _takes(module: Module, width: int | None) -> bool:
+    return module.type != "embedding" and (width is None or module.input_size in (None, width))
+
+
+def _name(module: Module) -> str:
+    return module.prefix or f"the {module.type}"
+
+
+def _quoted(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")  # JSON's scalars are also TOML's

@@ -1,0 +1,167 @@
+"""The entries of a manifest's `layers`, `before` and `after`: which types there are, and what each may state."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.messages import unknown
+from rnnserve.formats.source import LayerSpec
+
+RECURRENT_TYPES = ("gru", "rnn", "lstm", "cfc")
+POOLING_TYPES = ("last", "final_hidden", "mean", "max")
+
+# name -> PyTorch's defaults for its settings; None where there is no default to take
+FUNCTION_TYPES: dict[str, dict[str, float | None]] = {
+    "relu": {},
+    "tanh": {},
+    "sigmoid": {},
+    "gelu": {},
+    "silu": {},
+    "leaky_relu": {"alpha": 0.01},
+    "elu": {"alpha": 1.0},
+    "selu": {},
+    "gelu_tanh": {},
+    "softplus": {},
+    "softsign": {},
+    "hard_sigmoid": {"alpha": 1 / 6, "beta": 0.5},
+    "scaled_tanh": {"alpha": None, "beta": None},
+    "thresholded_relu": {"alpha": None},
+    "clip": {"alpha": None, "beta": None},
+}
+
+_RECURRENT = ("initial_hidden", "initial_cell", "reverse", "bidirectional", "batch_first", "bias")
+_GATED = (*_RECURRENT, "clip", "hidden_activation", "alpha", "beta")
+
+# The types with tensors in the weights file. Its reader honours or refuses each of these settings.
+_STORED_TYPES = {
+    "gru": ("reset_after", "carry_state", "gate_activation", *_GATED),
+    "rnn": ("activation", *_GATED),
+    "lstm": ("input_forget", "gate_activation", "cell_activation", *_GATED),
+    "cfc": ("mode", "backbone_activation", "motor_size", *_RECURRENT),
+    "embedding": (),
+    "linear": ("layout", "bias"),
+    "layer_norm": ("eps", "bias"),
+    "batch_norm": ("eps", "bias"),
+}
+
+_KEYS: dict[str, tuple[str, ...]] = {
+    **{name: ("from", *settings) for name, settings in _STORED_TYPES.items()},
+    "positional_encoding": ("from", "size", "max_sequence_size", "max_timescale"),
+    "scale": ("multiply", "add"),
+    **{name: tuple(defaults) for name, defaults in FUNCTION_TYPES.items()},
+    **dict.fromkeys(("softmax", "log_softmax", *POOLING_TYPES), ()),
+}
+
+_NOT_A_CHAIN = "is not supported; serve this model with a general runtime such as onnxruntime"
+_ADVICE_BY_TYPE = {
+    "dropout|identity": "does nothing at inference; leave it out",
+    "dense|fc": "is called 'linear' here",
+    "swish": "is called 'silu' here",
+    "bi(gru|lstm|rnn)|bidirectional": "is not needed: 'gru', 'lstm' and 'rnn' take every direction under `from`",
+    "conv.*|.*attention|transformer.*|ltc|add|residual|concat.*|flatten": _NOT_A_CHAIN,
+}
+
+
+def is_stored(spec: LayerSpec) -> bool:
+    """Whether the entry's tensors are in the weights file."""
+    return spec.type in _STORED_TYPES or spec.prefix is not None
+
+
+def parse_entry(entry: object) -> LayerSpec:
+    if not isinstance(entry, dict):
+        raise LoadError(f'it is {_shown(entry)}; expected a table such as {{ type = "gru", from = "gru1" }}')
+    if "type" not in entry:
+        stray = next((key for key in entry if key != "from" and key not in _READ_BY_KEY), None)
+        raise unknown("key", stray, ("type", "from")) if stray else LoadError('it has no `type`, such as type = "gru"')
+    layer_type = _layer_type(checked("type", entry["type"], text))
+    known = ("type", *_KEYS[layer_type])
+    for key in entry:
+        if key in known:
+            continue
+        if key in _READ_BY_KEY:
+            raise LoadError(f"a {layer_type} takes no `{key}`; remove it. Its keys are {', '.join(known)}")
+        raise unknown("key", key, known)
+    settings = {key: checked(key, value, _READ_BY_KEY[key]) for key, value in entry.items() if key != "type"}
+    return LayerSpec(layer_type, settings.pop("from", None), settings)
+
+
+def _layer_type(written: str) -> str:
+    """`GRU`, `LayerNorm` and `BatchNorm1d` are all understood."""
+    bare = re.sub(r"[\s_-]|(?<=norm)1d$", "", written.lower())
+    for name in _KEYS:
+        if name.replace("_", "") == bare:
+            return name
+    for pattern, advice in _ADVICE_BY_TYPE.items():
+        if re.fullmatch(pattern, bare):
+            raise LoadError(f"type {written!r} {advice}")
+    raise unknown("type", written, _KEYS)
+
+
+def checked(key: str, value: object, read: Callable[[Any], Any]) -> Any:
+    """`read` returns the value to use, or raises ValueError with what it expected."""
+    try:
+        return read(value)
+    except ValueError as expected:
+        raise LoadError(f"`{key}` is {_shown(value)}; expected {expected}") from None
+
+
+def _shown(value: object) -> str:
+    shown = str(value).lower() if isinstance(value, bool) else repr(value)
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str):
+        raise ValueError("text in quotes")
+    return value.strip()
+
+
+def number(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError("a number, without quotes")
+    if not abs(value) <= float(np.finfo(np.float32).max):
+        raise ValueError("a finite float32 number")
+    return float(value)
+
+
+def key_prefix(value: object) -> str:
+    return text(value).rstrip(".")
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false, without quotes")
+    return value
+
+
+def _word(value: object) -> str:
+    return text(value).lower()
+
+
+def _count(value: object) -> int:
+    if not number(value).is_integer() or number(value) < 1:
+        raise ValueError("a whole number from 1")
+    return int(number(value))
+
+
+def _numbers(value: object) -> list[float]:
+    try:
+        return [number(item) for item in (value if isinstance(value, list) and value else [value])]
+    except ValueError:
+        raise ValueError("a finite number, or a flat list with one for each feature") from None
+
+
+_READ_BY_KEY: dict[str, Callable[[Any], Any]] = {
+    "from": key_prefix,
+    **dict.fromkeys(("reset_after", "carry_state", "reverse", "bidirectional", "input_forget"), _flag),
+    **dict.fromkeys(("bias", "batch_first"), _flag),
+    **dict.fromkeys(("clip", "eps", "alpha", "beta", "max_timescale"), number),
+    **dict.fromkeys(("activation", "gate_activation", "cell_activation", "hidden_activation"), _word),
+    **dict.fromkeys(("backbone_activation", "mode", "layout"), _word),
+    **dict.fromkeys(("initial_hidden", "initial_cell"), text),
+    **dict.fromkeys(("motor_size", "size", "max_sequence_size"), _count),
+    **dict.fromkeys(("multiply", "add"), _numbers),
+}

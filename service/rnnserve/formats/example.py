@@ -1,0 +1,147 @@
+"""A manifest's example: a request, and what the training tool answered."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.manifest import read_text
+from rnnserve.formats.messages import unknown
+
+if TYPE_CHECKING:
+    from rnnserve.model.result import Result
+
+MAX_EXAMPLE_BYTES = 64 << 20
+
+_OPTIONS = ("initial_states", "timespans", "output_steps")
+_FIELDS = ("sequences", *_OPTIONS, "timeout_ms", "outputs", "final_states", "model")
+_STATE_FIELDS = ("hidden", "cell", "position", "fingerprint")
+
+Values = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Difference:
+    """Where a result is furthest from the example, for what is allowed there."""
+
+    matches: bool
+    error: float  # the largest anywhere, over the larger of 1 and the largest expected value
+    sentence: str
+
+
+@dataclass(frozen=True)
+class Example:
+    path: Path
+    sequences: list[Any]
+    options: dict[str, Any]  # the other arguments of Model.run
+    outputs: list[Values]  # one for each sequence, or none at all
+    final_states: list[dict[str, list[Values]]]  # likewise
+    atol: float
+    rtol: float
+
+    def compare(self, result: "Result") -> Difference:
+        """A value may be off by atol + rtol * the largest expected value of its sequence's output or state vector."""
+        worst, largest_error, sentence = 0.0, 0.0, "every value is equal"
+        for what, actual, expected in self._pairs(result):
+            if actual.squeeze().shape != expected.squeeze().shape:  # models often squeeze their one output
+                shapes = f"has shape {list(actual.shape)}, where the example has {list(expected.shape)}"
+                return Difference(False, np.inf, f"{what} {shapes}")
+            errors = np.abs(actual - expected.reshape(actual.shape))
+            scale = float(np.abs(expected).max())
+            allowed = self.atol + self.rtol * scale
+            error = float(errors.max())
+            largest_error = max(largest_error, error / max(1.0, scale))
+            excess = error / max(allowed, 1e-300)
+            if excess > worst:
+                at = int(errors.argmax())
+                worst, place = excess, [int(index) for index in np.unravel_index(at, errors.shape)]
+                sentence = (
+                    f"{what} is {actual.flat[at]:.6g} at {place}, where the example has {expected.flat[at]:.6g}: "
+                    f"an error of {error:.3g}, and atol and rtol allow {allowed:.3g}"
+                )
+        return Difference(worst <= 1, largest_error, sentence)
+
+    def _pairs(self, result: "Result") -> Iterator[tuple[str, Values, Values]]:
+        for index, expected in enumerate(self.outputs):
+            yield f"the output of sequence {index}", np.asarray(result.outputs[index], np.float64), expected
+        for index, state in enumerate(self.final_states):
+            for name, vectors in state.items():
+                actual = getattr(result.final_states[index], name) or []
+                if len(actual) != len(vectors):
+                    raise LoadError(
+                        f"final state {index} has {len(vectors)} {name} vectors, and the model has {len(actual)}: "
+                        "expected one for each recurrent layer and direction"
+                    )
+                for layer, expected in enumerate(vectors):
+                    what = f"the final {name}[{layer}] of sequence {index}"
+                    yield what, np.asarray(actual[layer], np.float64), expected
+
+
+def read_example(path: Path, atol: float, rtol: float) -> Example:
+    try:
+        body = json.loads(read_text(path, MAX_EXAMPLE_BYTES))
+    except ValueError as error:
+        raise LoadError(f"not valid JSON ({error}); write it with json.dump") from None
+    if not isinstance(body, dict):
+        raise LoadError('expected one JSON object: {"sequences": [...], "outputs": [...]}')
+    for key in body:
+        if key not in _FIELDS:
+            raise unknown("field", key, _FIELDS)
+    sequences = body.get("sequences")
+    if not isinstance(sequences, list) or not sequences:
+        raise LoadError("it needs `sequences`: a list of at least one sequence, as in a request")
+
+    options = {key: body[key] for key in _OPTIONS if body.get(key) is not None}
+    if isinstance(options.get("initial_states"), list):
+        options["initial_states"] = list(map(_without_fingerprint, options["initial_states"]))
+    outputs, states = [], []
+    if options.get("output_steps") != "none":
+        outputs = [_values(f"outputs[{at}]", item) for at, item in enumerate(_one_each(body, "outputs"))]
+    if body.get("final_states") is not None:
+        states = [_state(f"final_states[{at}]", item) for at, item in enumerate(_one_each(body, "final_states"))]
+    if not outputs and not any(states):
+        raise LoadError("with output_steps 'none' and no final_states, there is nothing to check; add `outputs`")
+    return Example(path, sequences, options, outputs, states, atol, rtol)
+
+
+def _without_fingerprint(state: object) -> object:
+    """The example itself tests the weights, and it is also run on variations of them."""
+    return {**state, "fingerprint": None} if isinstance(state, dict) else state
+
+
+def _one_each(body: dict[str, Any], key: str) -> list[Any]:
+    items, count = body.get(key), len(body["sequences"])
+    if not isinstance(items, list) or len(items) != count:
+        found = f"has {len(items)} entries" if isinstance(items, list) else "is missing, or no list"
+        raise LoadError(f"`{key}` {found}; expected what the training tool gave for each of the {count} sequences")
+    return items
+
+
+def _state(where: str, state: object) -> dict[str, list[Values]]:
+    if state is None:
+        return {}
+    if not isinstance(state, dict) or not all(isinstance(state.get(name) or [], list) for name in ("hidden", "cell")):
+        raise LoadError(f'{where} is no state; expected {{"hidden": [[...]]}}, with one vector for each layer')
+    for key in state:
+        if key not in _STATE_FIELDS:
+            raise unknown(f"field of {where}", key, _STATE_FIELDS)
+    return {
+        name: [_values(f"{where}.{name}", vector) for vector in state[name]]
+        for name in ("hidden", "cell")
+        if state.get(name)
+    }
+
+
+def _values(where: str, item: Any) -> Values:
+    try:
+        array = np.asarray(item)
+    except ValueError:
+        raise LoadError(f"{where} has rows of different lengths; expected a regular array of numbers") from None
+    if array.dtype.kind not in "fiu" or array.size == 0 or not np.isfinite(array).all():
+        raise LoadError(f"{where} is empty or holds something other than finite numbers; write the example again")
+    return array.astype(np.float64)

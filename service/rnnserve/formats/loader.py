@@ -1,0 +1,110 @@
+"""From a path to a chain, with everything that was assumed on the way."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from textwrap import indent
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.assemble import Piece, build_pieces, join, unused_tensors
+from rnnserve.formats.detect import open_source
+from rnnserve.formats.draft import check_servable, draft_for, write_command
+from rnnserve.formats.entries import is_stored
+from rnnserve.formats.example import Example, read_example
+from rnnserve.formats.manifest import Manifest, read_manifest
+from rnnserve.formats.messages import blaming, listed
+from rnnserve.formats.scan import check_is_file, default_name, is_manifest, locate
+from rnnserve.formats.source import Built, LayerSpec, Module, Source
+from rnnserve.model.chain import Chain
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    chain: Chain
+    files: tuple[Path, ...]  # every file that was read; the first is the manifest, if there is one
+    tool: str | None  # what wrote the weights file
+    manifest: Manifest
+    pieces: tuple[Piece, ...]
+    unused: tuple[str, ...]  # names of tensors
+    example: Example | None
+
+    @property
+    def path(self) -> Path:
+        return self.files[0]
+
+    @property
+    def guesses(self) -> tuple[str, ...]:
+        """The assumptions about the chain as a whole, as opposed to one entry's setting."""
+        if not self.unused:
+            return self.manifest.unconfirmed
+        advice = "use them, or list them under `ignore` in a manifest"
+        return (*self.manifest.unconfirmed, f"unused tensors are taken not to matter: {listed(self.unused)}; {advice}")
+
+    @property
+    def assumptions(self) -> tuple[str, ...]:
+        """All of them, before any example is run."""
+        settings = (assumption.sentence for piece in self.pieces for assumption in piece.built.assumptions)
+        return tuple(dict.fromkeys((*settings, *self.guesses)))
+
+
+def read_model(path: Path) -> Record:
+    """`path` is a model file, a manifest, or a folder with one model. Every failure is a LoadError."""
+    with blaming(path):
+        path = locate(path)
+    with blaming(path):
+        manifest = read_manifest(path) if is_manifest(path) else Manifest(weights=path)
+    weights = manifest.weights
+    with blaming(path if weights in (None, path) else f"{path}: weights {weights}"):
+        source = open_weights(weights)
+        described = source.describe() if manifest.layers is None or not any(map(is_stored, manifest.layers)) else None
+        specs = (*manifest.before, *_middle(manifest, source, described, path), *manifest.after)
+        pieces = build_pieces(specs, source, described)
+        unused = unused_tensors(source, manifest)
+    with blaming(path):
+        chain = join(pieces)
+    example = None
+    if manifest.example is not None:
+        with blaming(f"{path}: example {manifest.example}"):
+            check_is_file(manifest.example)
+            example = read_example(manifest.example, manifest.atol, manifest.rtol)
+    files = tuple(dict.fromkeys(filter(None, (path, weights, *source.companions, manifest.example))))
+    name = manifest.name or default_name(path)
+    return Record(name, chain, files, source.tool if weights else None, manifest, tuple(pieces), unused, example)
+
+
+def open_weights(weights: Path | None) -> Source:
+    if weights is None:
+        return Source()
+    check_is_file(weights)
+    return open_source(weights)
+
+
+def _middle(manifest: Manifest, source: Source, described: Built | None, path: Path) -> Sequence[LayerSpec | None]:
+    """What goes between `before` and `after`."""
+    if manifest.layers is not None:
+        if described is not None:
+            raise LoadError(f"this {source.tool} describes its own layers; put yours under `before` or `after`")
+        return manifest.layers
+    if described is not None:
+        return [None]
+    modules = source.modules()
+    check_servable(modules)
+    if len(modules) > 1:
+        assert manifest.weights is not None
+        raise LoadError(_needs_layers(modules, manifest.weights, path))
+    return [LayerSpec(modules[0].type, modules[0].prefix)]
+
+
+def _needs_layers(modules: Sequence[Module], weights: Path, path: Path) -> str:
+    draft = draft_for(modules)
+    problem = f"it holds {len(modules)} modules, and weights do not say their order or the functions between them."
+    if draft.left_out:
+        problem += (
+            f" By shape, {listed([module.prefix for module in draft.left_out])} fit nowhere in one chain. Skip "
+            "connections and several heads are not supported, but a manifest may leave a head out."
+        )
+    text = indent(draft.text(weights, path), "    ")
+    if is_manifest(path):
+        return f"{problem} Add `layers` to the manifest. A draft:\n\n{text}"
+    return f"{problem} A draft manifest:\n\n{text}\nSave it with: {write_command(weights)}"

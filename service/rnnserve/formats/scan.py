@@ -1,0 +1,205 @@
+"""From the paths that a user gives to models and their names. Nothing here reads any weights."""
+
+import logging
+import mmap
+import os
+import re
+from collections.abc import Sequence
+from contextlib import suppress
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.detect import reader_for
+from rnnserve.formats.manifest import find_file, named_file, read_table, read_text
+from rnnserve.formats.messages import blaming, listed
+
+logger = logging.getLogger("rnnserve")
+
+MANIFEST_NAME = "model.toml"
+_SUFFIXES = (
+    r"\.(?:toml|(?:pth|pt|ckpt)(?:\.tar)?|safetensors|onnx|keras|h5|hdf5|bpk|(?:mpk|bin|(?:rlx\.)?json)(?:\.gz)?)$"
+)
+_MODEL_SUFFIX = re.compile(_SUFFIXES, re.IGNORECASE)
+_NOT_IN_NAMES = re.compile(r"[/\\?#%]")
+_MANIFEST_KEYS = {"weights", "layers", "before", "after", "unconfirmed"}
+
+
+def find_models(paths: Sequence[Path]) -> list[Path]:
+    """One path for each model: its manifest, or else its file."""
+    found: dict[Path, Path] = {}
+    for path in paths:
+        with blaming(path):
+            for model in _scan(path) if path.is_dir() and not find_file(path, MANIFEST_NAME) else [_single(path)]:
+                found.setdefault(_identity(model), model)
+    by_name: dict[str, Path] = {}
+    for model in found.values():
+        name = model_name(model)
+        if name != usable_name(name):
+            raise LoadError(
+                f"{model}: the name {name!r} cannot be part of a URL; "
+                f'rename the file, or set name = "{usable_name(name)}" in a manifest'
+            )
+        if by_name.setdefault(name, model) is not model:
+            raise LoadError(
+                f"{by_name[name]} and {model} are both named {name!r}; "
+                "serve only one, rename a file, or set another `name` in a manifest"
+            )
+    return list(by_name.values())
+
+
+def locate(path: Path) -> Path:
+    """The file that defines the one model at `path`: a manifest wherever there is one."""
+    if path.is_dir():
+        models = [manifest] if (manifest := find_file(path, MANIFEST_NAME)) else _scan(path)
+        if len(models) > 1:
+            raise LoadError(f"this folder holds {len(models)} models; name one: {listed(list(map(str, models)))}")
+        return models[0]
+    check_is_file(path)
+    if is_manifest(path):
+        return path
+    manifests = [other for other in _entries_beside(path) if is_manifest(other) and _names_weights(other, path)]
+    if len(manifests) > 1:
+        raise LoadError(f"several manifests name this file; give the one to use: {listed(list(map(str, manifests)))}")
+    return manifests[0] if manifests else path
+
+
+def model_name(path: Path) -> str:
+    """Never raises: a model that cannot be read still has a name to report it by."""
+    with suppress(LoadError, OSError):
+        path = locate(path)
+    name = _table(path).get("name")
+    return name.strip() if isinstance(name, str) else default_name(path)
+
+
+def model_files(path: Path) -> list[Path]:
+    """The manifest, weights and example of the model at `path`, whether or not they exist. Never raises."""
+    with suppress(LoadError, OSError):
+        path = locate(path)
+    return [path, *filter(None, (_named(path, "weights"), _named(path, "example")))]
+
+
+def default_name(path: Path) -> str:
+    if path.name.lower() == MANIFEST_NAME:
+        return Path(os.path.abspath(path)).parent.name or "model"  # noqa: PTH100 (a link's own name is wanted)
+    return _MODEL_SUFFIX.sub("", path.name) if _MODEL_SUFFIX.search(path.name) else path.stem
+
+
+def usable_name(name: str) -> str:
+    """The nearest name that can be one segment of a URL's path."""
+    usable = "".join(letter if letter.isprintable() else "_" for letter in _NOT_IN_NAMES.sub("_", name[:200]))
+    return usable if usable.strip(".") else "model"
+
+
+def is_manifest(path: Path) -> bool:
+    return path.suffix.lower() == ".toml"
+
+
+def check_is_file(path: Path) -> None:
+    if path.is_file():
+        return
+    if path.exists():
+        raise LoadError("this is not a regular file; name the file itself")
+    if path.is_symlink():
+        raise LoadError(f"this is a link to {path.readlink()}, which does not exist; restore that file")
+    nearest = get_close_matches(path.name, [other.name for other in _entries_beside(path)], n=1, cutoff=0.75)
+    raise LoadError("no such file or folder; " + (f"did you mean {nearest[0]}?" if nearest else "check the path"))
+
+
+def _single(path: Path) -> Path:
+    model = locate(path)
+    if path.is_dir():
+        own = set(map(_identity, model_files(model)))
+        for other in _entries_beside(model):
+            if _identity(other) not in own and _why_skipped(other) is None:
+                logger.warning(
+                    "skipped %s: a folder with a %s is one model; name it too to serve it", other, model.name
+                )
+    return model
+
+
+def _scan(folder: Path) -> list[Path]:
+    reasons = {entry: _why_skipped(entry) for entry in _visible_entries(folder)}
+    models = [find_file(entry, MANIFEST_NAME) or entry for entry, reason in reasons.items() if reason is None]
+    named = {_identity(file) for model in models if is_manifest(model) for file in model_files(model)[1:]}
+    for entry, reason in reasons.items():
+        if reason is not None and _identity(entry) not in named:
+            logger.info("skipped %s: %s", entry, reason)
+    models = [model for model in models if is_manifest(model) or _identity(model) not in named]
+    if not models:
+        raise LoadError(f"there is no model in this folder; expected model files, or folders with a {MANIFEST_NAME}")
+    return models
+
+
+def _why_skipped(entry: Path) -> str | None:
+    """None for a model. A file that only fails to be one is kept, so that loading it says why."""
+    if os.path.isdir(entry):  # noqa: PTH112 (unlike Path.is_dir, it never raises)
+        return None if find_file(entry, MANIFEST_NAME) else f"a folder with no {MANIFEST_NAME}"
+    match = _MODEL_SUFFIX.search(entry.name)
+    if match is None:
+        return "not a model's suffix"
+    suffix = match[0].lower()
+    if not entry.is_file():
+        return None
+    with suppress(LoadError, OSError, RecursionError):
+        if suffix == ".toml" and not _MANIFEST_KEYS & read_table(entry).keys():
+            return "not a manifest: it has neither `weights` nor `layers`"
+        if suffix in (".json", ".json.gz") and reader_for(entry) is None:
+            return "neither a Burn record nor an rlx container"
+        if suffix == ".bin" and (owner := _owner_of_data(entry)):
+            return f"data that belongs to {owner.name}"
+    return None
+
+
+def _owner_of_data(data: Path) -> Path | None:
+    """An ONNX file may keep its tensors, and an rlx container its arena, in a .bin that it names."""
+    for other in _entries_beside(data):
+        if other.suffix.lower() in (".onnx", ".json") and other.is_file() and reader_for(other) in ("onnx", "rlx"):
+            with other.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                if content.find(os.fsencode(data.name)) >= 0:
+                    return other
+    return None
+
+
+def _names_weights(manifest: Path, weights: Path) -> bool:
+    named = _named(manifest, "weights")
+    if named is not None:
+        return _identity(named) == _identity(weights)
+    # A manifest with a typo must fail the load, not be passed over with its scaler or its example.
+    with suppress(LoadError, OSError):
+        if manifest.is_file() and (not _table(manifest) or _MANIFEST_KEYS & _table(manifest).keys()):
+            pattern = rf"^[^#\n]*(?<![\w.-]){re.escape(weights.name)}(?![\w.-])"
+            return re.search(pattern, read_text(manifest, errors="replace"), re.MULTILINE) is not None
+    return False
+
+
+def _named(manifest: Path, key: str) -> Path | None:
+    try:
+        return named_file(manifest, _table(manifest).get(key))
+    except ValueError:
+        return None
+
+
+def _table(path: Path) -> dict[str, Any]:
+    """A manifest's keys; none if `path` is something else, or is broken."""
+    with suppress(LoadError, OSError, RecursionError):
+        if is_manifest(path) and path.is_file():
+            return read_table(path)
+    return {}
+
+
+def _identity(path: Path) -> Path:
+    """The same for every spelling of a path. A link to a file keeps its own name, and so is its own model."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
+def _visible_entries(folder: Path) -> list[Path]:
+    return sorted(entry for entry in folder.iterdir() if not entry.name.startswith("."))
+
+
+def _entries_beside(path: Path) -> list[Path]:
+    try:
+        return _visible_entries(path.parent)
+    except OSError:
+        return []

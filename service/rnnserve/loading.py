@@ -1,0 +1,135 @@
+"""Loads a model onto a device, and holds it to its example."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+
+from rnnserve.backends import open_backend
+from rnnserve.backends.contract import Backend
+from rnnserve.errors import Error, InputError, LoadError
+from rnnserve.formats.example import Difference, Example
+from rnnserve.formats.loader import Record, read_model
+from rnnserve.formats.messages import blaming, listed
+from rnnserve.formats.variations import Variation, alternatives, single_changes, usual_heads
+from rnnserve.model.chain import Chain
+from rnnserve.runtime import Model
+
+logger = logging.getLogger("rnnserve")
+
+_ROUNDING = 1e-5  # float32 results that differ by less say nothing about which chain is right
+_SEARCH_WORK = 5 * 10**10  # multiply-adds: some seconds spent looking for a chain that fits an example
+_MAX_VARIATIONS = 1000
+_MAX_SUGGESTIONS = 4
+
+
+def load(path: str | PathLike[str], device: str = "auto", threads: int | None = None, *, strict: bool = False) -> Model:
+    """Load a model file, a manifest, or a folder with a model.toml.
+
+    `device` is auto, cpu, cuda or cuda:N. `strict` refuses a model with assumptions that no example confirms.
+    """
+    record = read_model(Path(path))
+    backend = open_backend(record.chain, device, threads)
+    assumptions = check_example(record, backend)
+    if strict and assumptions:
+        advice = "add an `example` that confirms them" if record.example is None else "use a longer, varied example"
+        raise LoadError(
+            f"{record.path}: strict mode refuses assumptions that no example confirms:\n{_bullets(assumptions)}\n"
+            f"State each in a manifest (delete a guess from `unconfirmed` once you have checked it), or {advice}."
+        )
+    for sentence in assumptions:
+        logger.warning("%s: assumption: %s", record.name, sentence)
+    if record.unused and record.guesses[-1] not in assumptions:
+        logger.warning("%s: unused tensors: %s", record.name, listed(record.unused))
+    return Model(record.name, record.chain, backend, assumptions)
+
+
+def check_example(record: Record, backend: Backend) -> list[str]:
+    """Raises unless the example, if there is one, matches. Returns the assumptions that it leaves open."""
+    example = record.example
+    if example is None:
+        return list(record.assumptions)
+    with blaming(f"{record.path}: example {example.path}"):
+        difference = _compare(example, record.chain, backend)
+        if not difference.matches:
+            advice = _advice(record, example, backend)
+            raise LoadError(f"the model does not match it on {backend.device}: {difference.sentence}.\n{advice}")
+    return _left_open(record, example, difference.error)
+
+
+def _compare(example: Example, chain: Chain, backend: Backend) -> Difference:
+    try:
+        return example.compare(Model("example", chain, backend).run(example.sequences, **example.options))
+    except InputError as error:
+        if error.code != "non_finite_output":
+            raise
+        return Difference(False, float("inf"), str(error))
+
+
+def _trials(example: Example, variations: Iterable[Variation]) -> Iterator[tuple[Variation, Difference]]:
+    """On the CPU, where a chain costs no compilation. Stops when the work allowed is spent."""
+    work, steps = 0, sum(map(len, example.sequences))
+    for variation in islice(variations, _MAX_VARIATIONS):
+        chain = variation.chain
+        try:
+            difference = _compare(example, chain, open_backend(chain, "cpu", 1))
+        except Error:  # the example is no valid request for this chain
+            continue
+        yield variation, difference
+        work += chain.work_per_step * (steps + 100)  # packing the weights costs about as much as 100 steps
+        if work > _SEARCH_WORK:
+            return
+
+
+def _advice(record: Record, example: Example, backend: Backend) -> str:
+    if backend.device != "cpu" and _compare(example, record.chain, open_backend(record.chain, "cpu", 1)).matches:
+        return "It does match on the CPU. Use --device cpu, or raise `atol` and `rtol` if the error is only rounding."
+    for heading, variations in (
+        ("It would match with this one change", single_changes(record)),
+        ("No single change makes it match, but these together would", usual_heads(record)),
+    ):
+        fits = [(found.error, trial.change) for trial, found in _trials(example, variations) if found.matches]
+        if fits:
+            best = min(error for error, _ in fits)
+            changes = list(dict.fromkeys(change for error, change in fits if not _clearly_worse(error, best)))
+            choice = " (any one line)" if len(changes) > 1 else ""
+            return f"{heading}{choice}:\n{_bullets(changes[:_MAX_SUGGESTIONS])}"
+    assumed = f"\nThe assumptions are:\n{_bullets(record.assumptions)}" if record.assumptions else ""
+    return (
+        "No single change that was tried makes it match. Compare the layers with the model's code, and check that "
+        f"the example was made from these weights, in eval mode, with the batch as the first axis.{assumed}"
+    )
+
+
+def _left_open(record: Record, example: Example, error: float) -> list[str]:
+    """A match confirms an assumption only if the example could have shown it to be wrong."""
+    # One step cannot show pooling or recurrence, and states alone cannot show what follows the recurrent layers.
+    over_time = bool(record.chain.directions) or record.chain.pooled or record.chain.max_position is not None
+    telling = bool(example.outputs) and (not over_time or max(map(len, example.sequences)) > 1)
+    still_open: list[str] = []
+    for index, piece in enumerate(record.pieces):
+        for assumption in piece.built.assumptions:
+            rivals = [found for _, found in _trials(example, alternatives(record, index, assumption))]
+            if any(found.matches and not _clearly_worse(found.error, error) for found in rivals) or not (
+                rivals or telling
+            ):
+                still_open.append(assumption.sentence)
+    if record.guesses and (not telling or _another_chain_fits_better(record, example, error)):
+        still_open += record.guesses
+    return list(dict.fromkeys(still_open))
+
+
+def _another_chain_fits_better(record: Record, example: Example, error: float) -> bool:
+    """Tolerances that allow for TF32 can also hide a wrong guess, when outputs are small."""
+    return _clearly_worse(error, 0) and any(
+        _clearly_worse(error, found.error) for _, found in _trials(example, single_changes(record))
+    )
+
+
+def _clearly_worse(error: float, other: float) -> bool:
+    return error > 4 * other + _ROUNDING
+
+
+def _bullets(sentences: Iterable[str]) -> str:
+    return "\n".join(f"  - {sentence}" for sentence in sentences)
