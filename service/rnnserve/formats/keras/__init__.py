@@ -1,0 +1,31 @@
+"""Keras 2 and 3 models, as `.keras` or legacy `.h5`, read through h5py alone. Nothing in a file is executed."""
+
+from pathlib import Path
+
+from rnnserve.formats.keras.archive import HDF5_SIGNATURE, MEMBERS, Archive, open_archive
+from rnnserve.formats.keras.lowering import lower
+from rnnserve.formats.source import Built, Source
+
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_FIRST_NAME_AT = 30  # in a zip, after the fixed part of the first member's header
+
+
+class KerasSource(Source):
+    def __init__(self, archive: Archive) -> None:
+        self.tool = f"Keras {archive.version} model"
+        self._built = Built(lower(archive))
+
+    def describe(self) -> Built:
+        return self._built
+
+
+def recognises(head: bytes, path: Path) -> bool:
+    if not head.startswith(_ZIP_SIGNATURE):
+        return head.startswith(HDF5_SIGNATURE)
+    if head.startswith(tuple(name.encode() for name in MEMBERS), _FIRST_NAME_AT):
+        return True
+    return path.suffix.lower() == ".keras" and b"/data.pkl" not in head  # the latter is PyTorch's
+
+
+def read(path: Path) -> Source:
+    return KerasSource(open_archive(path))

@@ -1,0 +1,100 @@
+"""The two containers. A `.keras` file is a zip of JSON and HDF5; a legacy `.h5` has its JSON in an attribute."""
+
+import json
+import zipfile
+import zlib
+from dataclasses import dataclass
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.files import expansion_limit
+from rnnserve.formats.keras.hdf5 import Hdf5, read_hdf5
+
+HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+MEMBERS = ("metadata.json", "config.json", "model.weights.h5")
+MAX_JSON_BYTES = 4 << 20
+
+_SAVE_WHOLE = 'save the whole model with model.save("model.keras")'
+
+
+@dataclass(frozen=True)
+class Archive:
+    version: str
+    model: Any  # the parsed config
+    weights: Hdf5
+    legacy: bool
+    byte_limit: int  # the most that may be derived from a file of this size
+
+    def __post_init__(self) -> None:
+        if not self.version.startswith(("2.", "3.")):
+            raise LoadError(
+                f"its Keras version is {self.version[:40]!r}, and only 2 and 3 are understood; "
+                f"load it in one of those and {_SAVE_WHOLE}"
+            )
+
+    @property
+    def is_keras_2(self) -> bool:
+        return self.version.startswith("2.")
+
+
+def open_archive(path: Path) -> Archive:
+    data = path.read_bytes()
+    limit = expansion_limit(len(data))
+    return _open_legacy(data, limit) if data.startswith(HDF5_SIGNATURE) else _open_zip(data, limit)
+
+
+def _open_legacy(data: bytes, limit: int) -> Archive:
+    file = read_hdf5(data, limit)
+    root = file.attributes[""]
+    if "model_config" not in root:
+        raise LoadError(
+            f"this HDF5 file has no model config: it holds weights only, as save_weights() writes; {_SAVE_WHOLE}"
+        )
+    model = _parse("model_config", "".join(root["model_config"]))
+    return Archive("".join(root.get("keras_version", [])), model, file, True, limit)
+
+
+def _open_zip(data: bytes, limit: int) -> Archive:
+    try:
+        with zipfile.ZipFile(BytesIO(data)) as file:
+            metadata, config, weights = (
+                _member(file, name, MAX_JSON_BYTES if name.endswith(".json") else limit) for name in MEMBERS
+            )
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, OverflowError, RuntimeError, ValueError) as error:
+        raise LoadError(
+            f"the .keras archive is damaged or cut short ({str(error)[:200]}); save or download it again"
+        ) from None
+    facts = _parse(MEMBERS[0], metadata)
+    version = str(facts.get("keras_version", "")) if isinstance(facts, dict) else ""
+    return Archive(version, _parse(MEMBERS[1], config), read_hdf5(weights, limit), False, limit)
+
+
+def _member(file: zipfile.ZipFile, name: str, limit: int) -> bytes:
+    if name not in file.namelist():
+        raise LoadError(f"the archive has no {name}; {_SAVE_WHOLE}")
+    entry = file.getinfo(name)
+    if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile bounds no other's output
+        raise LoadError(f"{name} is compressed in a way that Keras does not use; {_SAVE_WHOLE}")
+    if entry.file_size > limit:
+        raise LoadError(f"{name} unpacks to {entry.file_size} bytes, over the limit of {limit}; {_SAVE_WHOLE}")
+    with file.open(entry) as member:
+        return member.read(entry.file_size + 1)  # a read with no size would inflate past the declared one
+
+
+def _parse(name: str, text: str | bytes) -> Any:
+    if len(text) > MAX_JSON_BYTES:
+        raise LoadError(f"{name} has {len(text)} bytes, over the limit of {MAX_JSON_BYTES}; {_SAVE_WHOLE}")
+    try:
+        return json.loads(text, object_hook=_unwrap)
+    except (ValueError, RecursionError) as error:
+        raise LoadError(f"{name} is not readable JSON ({str(error)[:200]}); save or download it again") from None
+
+
+def _unwrap(entry: dict[str, Any]) -> Any:
+    """Keras wraps the tuples and arrays of a config. They become plain lists."""
+    if entry.get("class_name") not in ("__tuple__", "__numpy__", "__tensor__"):
+        return entry
+    config = entry.get("config")
+    return config.get("value", entry) if isinstance(config, dict) else entry.get("items", entry)
