@@ -75,7 +75,7 @@ class Stage:
     hidden: Slot | None = None  # [units]: a GRU's own previous state
     memory: Slot | None = None  # [units], read and written: an LSTM's cell, or a reset-before GRU's update gate
     constants: Array | None = None  # [3, units] of peepholes, or a pure CfC's [|w_tau|, A]
-    options: Options = Options()  # noqa: RUF009
+    options: Options = Options()
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,6 +39,10 @@ class Function(Part):
         if self.name not in FUNCTION_NAMES:
             raise LoadError(f"unknown function {self.name!r}; expected one of {', '.join(FUNCTION_NAMES)}")
 
+    @property
+    def index(self) -> int:
+        return FUNCTION_NAMES.index(self.name)
+
 
 RELU = Function("relu")
 TANH = Function("tanh")

@@ -1,0 +1,55 @@
+cmake_minimum_required(VERSION 3.18)
+project(rnnserve LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(CXX)
+if(NOT CMAKE_CXX_COMPILER)
+  message(FATAL_ERROR "rnnserve needs a C++ compiler: install g++ or clang (on macOS, run xcode-select --install).")
+endif()
+enable_language(CXX)
+
+option(RNNSERVE_SANITIZE "Build with ASan and UBSan" OFF)
+option(RNNSERVE_EMULATE_AVX512 "Build the 16-lane kernels from AVX2 instructions, to test them on any CPU" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+add_compile_options(-Wall -ffp-contract=off -fno-math-errno)
+if(RNNSERVE_SANITIZE)
+  add_compile_options(-fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all -g1 -O1)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+file(GLOB json_sources CONFIGURE_DEPENDS json/*.cpp)
+nanobind_add_module(_native NOMINSIZE NOSTRIP
+  module.cpp cpu/bindings.cpp cpu/engine.cpp cpu/recurrent.cpp cpu/threads.cpp ${json_sources})
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+function(add_variant name lanes)
+  add_library(${name} OBJECT cpu/variant.cpp)
+  target_compile_definitions(${name} PRIVATE RNNSERVE_VARIANT=${name} RNNSERVE_LANES=${lanes})
+  target_compile_options(${name} PRIVATE ${ARGN})
+  target_link_libraries(_native PRIVATE ${name})
+endfunction()
+
+add_variant(simd128 4)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  add_variant(avx2 8 -mavx2 -mfma)
+  if(RNNSERVE_EMULATE_AVX512)
+    target_compile_definitions(_native PRIVATE RNNSERVE_EMULATE_AVX512)
+    add_variant(avx512 16 -mavx2 -mfma -Wno-psabi)
+  else()
+    add_variant(avx512 16 -mavx512f -mfma -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns inside its own intrinsics
+  endif()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION rnnserve)
+# CuPy compiles these at load.
+install(FILES cells.h functions.h DESTINATION rnnserve/kernels)
+install(DIRECTORY cuda DESTINATION rnnserve/kernels)

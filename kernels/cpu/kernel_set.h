@@ -1,0 +1,67 @@
+// The boundary between the engine, which is compiled once, and the SIMD kernels, compiled once for each instruction
+// set. Only plain data crosses it: were both sides to instantiate one std template, the linker could give the
+// AVX-512 copy to every CPU.
+#pragma once
+
+#include <cstddef>
+
+#define RNNSERVE_INLINE inline __attribute__((always_inline))
+#define RNNSERVE_OUTLINE __attribute__((noinline))
+#include "../cells.h"
+
+namespace rnnserve::cpu {
+
+constexpr int kMaxLanes = 16;
+constexpr int kStripVectors = 2;
+
+// Every row is followed by padding, so kernels load and store whole vectors. Padding holds garbage.
+struct Rows {
+  float* data;
+  size_t stride;
+  RNNSERVE_INLINE float* operator[](size_t row) const { return data + row * stride; }
+};
+
+// The left side of a product: one or two runs of columns, side by side.
+struct Operands {
+  Rows rows[2];
+  int sizes[2];  // the second is 0 if unused
+};
+
+// A [G, units, K] weight and its bias. Output vector v holds gate v % G of units v / G * lanes onwards, so that a
+// unit's gates are computed together. Vectors are stored in pairs: [strips][bias, then K rows][2][lanes].
+struct Packed {
+  const float* data;
+  size_t strip_stride;
+  int strips;
+};
+
+// One stage of one step, for the first `rows` rows of each buffer.
+struct StageCall {
+  StageKind kind;
+  const Custom* options;  // null for Standard
+  Packed weight;
+  int units, rows;
+  Operands sources;
+  Rows projected;  // the input's sums, laid out as `weight`'s outputs are
+  Rows hidden, memory, target;
+  Rows echo;             // a second copy of the target, if not null
+  Rows constants;        // one row for each constant
+  const float* elapsed;  // [rows]; null is ones
+  bool backwards;        // walk the weights from their end
+};
+
+struct KernelSet {
+  const char* name;
+  int lanes;
+  void (*linear)(const Packed& weight, const Operands& in, int rows, Rows out);
+  void (*stage)(const StageCall& call);
+  // The rest work in place.
+  void (*activate)(Rows x, int rows, int width, Function function);
+  void (*scale)(Rows x, int rows, int width, const float* subtract, const float* multiply, const float* add);
+  void (*standardize)(Rows x, int rows, int width, float eps_inside_root, float eps_outside_root);
+  void (*softmax)(Rows x, int rows, int width, bool log);
+};
+
+extern const KernelSet avx512_kernels, avx2_kernels, simd128_kernels;
+
+}  // namespace rnnserve::cpu

@@ -1,0 +1,27 @@
+// Spreads tasks over threads. Threads live for one call: nothing spins while idle, and a forked process inherits
+// no pool.
+#pragma once
+
+#include <functional>
+
+#include "layer.h"
+
+namespace rnnserve::cpu {
+
+// The calling thread, and as many helpers as are wanted and free. Calls that overlap share `limit` between them.
+class Crew {
+ public:
+  Crew(size_t wanted, int limit);
+  ~Crew();
+  Crew(const Crew&) = delete;
+
+  size_t size() const { return size_; }
+
+  // Runs task(index, workspace) for each index below `count`, with denormals flushed to zero.
+  void run(size_t count, const std::function<void(size_t, Workspace&)>& task) const;
+
+ private:
+  int size_;
+};
+
+}  // namespace rnnserve::cpu

@@ -1,0 +1,2 @@
+#include "../python.h"
+void rnnserve::bind_json(nb::module_&) {}

@@ -1,0 +1,196 @@
+"""The CPU kernels, in every variant that this CPU has, against the reference and against themselves."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rnnserve.backends.cpu import CpuBackend, available_variants
+from rnnserve.errors import InputError, LoadError
+from rnnserve.model import layers
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.cells import RnnCell
+from rnnserve.model.chain import Chain
+from rnnserve.model.functions import FUNCTION_NAMES, RELU, Function
+from rnnserve.runtime import Model
+from tests.support.chains import BOTH, CELLS, CHAINS, assert_matches_reference, random_work, recurrent
+
+RAGGED = [3, 9, 1, 9, 4, 2, 7, 6, 1, 5, 8, 9, 2]
+
+
+@pytest.fixture(params=available_variants(), scope="module")
+def variant(request):
+    return request.param
+
+
+def check(rng, variant, chain_layers, lengths=RAGGED, keep=None, threads=1):
+    chain = Chain(chain_layers)
+    assert_matches_reference(CpuBackend(chain, threads, variant), chain, *random_work(rng, chain, lengths, keep))
+
+
+@pytest.mark.parametrize("kind", CELLS)
+def test_cell_matches_the_reference(rng, variant, kind):
+    for inputs, hidden in [(1, 1), (3, 16), (7, 33), (20, 101)]:
+        check(rng, variant, [recurrent(rng, kind, inputs, hidden)])
+    check(rng, variant, [recurrent(rng, kind, 5, 19, BOTH)])
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_chain_matches_the_reference(rng, variant, name):
+    check(rng, variant, CHAINS[name](rng))
+
+
+@pytest.mark.parametrize("name", ["stack", "bidirectional", "tokens", "norms", "pool_mean", "pool_max"])
+def test_long_sequences_cross_chunk_boundaries(rng, variant, name):
+    check(rng, variant, CHAINS[name](rng), [640, 2, 333, 171])
+
+
+def test_every_tile_shape(rng, variant):
+    for rows in range(1, 14):
+        for hidden in range(3, 200, 15):
+            check(rng, variant, [recurrent(rng, "rnn_tanh", 2, hidden)], [2] * rows)
+
+
+@pytest.mark.parametrize(("kind", "inputs", "hidden"), [("rnn_tanh", 2, 4096), ("gru", 4096, 5), ("lstm", 3, 1001)])
+def test_wide_layers(rng, variant, kind, inputs, hidden):
+    check(rng, variant, [recurrent(rng, kind, inputs, hidden)], [2, 1])
+
+
+def test_only_the_wanted_outputs_come_back(rng, variant):
+    check(rng, variant, CHAINS["stack"](rng), [5, 700, 3, 8], keep=[0, 1, 3, 2])
+    check(rng, variant, CHAINS["pool_mean"](rng), [5, 7, 3], keep=[0, 1, 0])
+
+
+@pytest.mark.parametrize("name", ["tanh", "sigmoid"])
+def test_gate_functions_keep_their_relative_accuracy(variant, name):
+    sizes = np.concatenate([np.geomspace(1e-30, 80, 4000), np.linspace(1e-3, 12, 4000)])
+    x = np.concatenate([sizes, -sizes]).astype(np.float32)
+    actual = run_function(variant, Function(name), x)
+    expected = np.tanh(x.astype(np.float64)) if name == "tanh" else 1 / (1 + np.exp(-x.astype(np.float64)))
+    assert np.abs(actual - expected).max() < 2.5e-7
+    assert np.abs(actual / expected - 1).max() < 1e-5
+
+
+def test_gate_functions_saturate_exactly(variant):
+    x = np.array([-np.inf, -1e30, -200, 200, 1e30, np.inf], np.float32)
+    assert run_function(variant, Function("tanh"), x).tolist() == [-1, -1, -1, 1, 1, 1]
+    assert run_function(variant, Function("sigmoid"), x).tolist() == [0, 0, 0, 1, 1, 1]
+
+
+@pytest.mark.parametrize("name", FUNCTION_NAMES)
+def test_no_function_hides_a_nan(variant, name):
+    assert np.isnan(run_function(variant, Function(name, 0.3, 0.6), np.array([np.nan, -np.nan], np.float32))).all()
+
+
+def run_function(variant, function, x):
+    chain = Chain([layers.Scale(multiply=np.ones(len(x)), add=np.zeros(len(x))), layers.Activation(function=function)])
+    return CpuBackend(chain, 1, variant).advance(Batch(x[None], [1], [1]), Carry(np.empty((1, 0), np.float32), [0]))[0]
+
+
+def build(name, rng):
+    return Chain(CHAINS[name](rng) if name in CHAINS else [recurrent(rng, name, 6, int(rng.integers(1, 70)))])
+
+
+def run_row(backend, chain, batch, carry, row, cuts=()):
+    """One row of a batch on its own, cut into chunks."""
+    own, start, length = Carry.join([carry.rows(row, row + 1)]), sum(batch.lengths[:row]), batch.lengths[row]
+    edges, outputs = sorted({0, length, *(cut % length for cut in cuts)}), []
+    for begin, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        span = slice(start + begin, start + end)
+        timespans = None if batch.timespans is None else batch.timespans[span]
+        keep = int(end == length) if chain.pooled else end - begin
+        outputs.append(backend.advance(Batch(batch.steps[span], [end - begin], [keep], timespans), own))
+    return np.concatenate(outputs), own.states
+
+
+@settings(max_examples=150)
+@given(
+    name=st.sampled_from([*CELLS, *(name for name in CHAINS if not name.startswith("function"))]),
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=30),
+    cuts=st.lists(st.integers(0, 40), max_size=5),
+    seed=st.integers(0, 2**32),
+)
+def test_answers_are_bit_identical_alone_batched_and_chunked(variant, name, lengths, cuts, seed):
+    rng = np.random.default_rng(seed)
+    chain = build(name, rng)
+    backend = CpuBackend(chain, 1, variant)
+    batch, carry = random_work(rng, chain, lengths)
+    alone = [run_row(backend, chain, batch, carry, row, () if chain.runs_whole else cuts) for row in range(len(lengths))]
+    together = backend.advance(batch, carry)
+    assert np.isfinite(together).all()
+    assert together.tobytes() == b"".join(outputs.tobytes() for outputs, _ in alone)
+    assert carry.states.tobytes() == b"".join(states.tobytes() for _, states in alone)
+
+
+@pytest.mark.parametrize("reverse", [(False,), BOTH])
+def test_threads_do_not_change_answers(rng, variant, reverse):
+    chain = Chain([recurrent(rng, "lstm", 30, 70, reverse)])
+    batch, carry = random_work(rng, chain, rng.integers(1, 60, 230).tolist())
+    backends = [CpuBackend(chain, threads, variant) for threads in (1, 2, 7)]
+
+    def run(backend):
+        own = Carry.join([carry])
+        return backend.advance(batch, own).tobytes() + own.states.tobytes()
+
+    expected = run(backends[0])
+    assert [run(backend) for backend in backends[1:]] == [expected] * 2
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(run, backends * 2)) == [expected] * 6
+
+
+@pytest.mark.parametrize("name", [*CELLS, "norms", "pool_max", "pool_mean"])
+def test_a_poisoned_row_stays_poisoned_and_spares_the_others(rng, variant, name):
+    chain = build(name, rng)
+    backend = CpuBackend(chain, 1, variant)
+    batch, carry = random_work(rng, chain, [4, 4, 4])
+    clean = backend.advance(batch, Carry.join([carry])).reshape(3, -1, chain.output_size)
+    batch.steps[7] = np.nan
+    poisoned = backend.advance(batch, carry).reshape(clean.shape)
+    assert np.isnan(poisoned[1, -1]).all()
+    assert np.isfinite(clean).all() and np.array_equal(poisoned[[0, 2]], clean[[0, 2]])
+
+
+def test_overflow_names_the_sequence_and_the_step(variant):
+    one = np.ones((1, 1))
+    cell = RnnCell(
+        input_weight=one[None], hidden_weight=1e10 * one[None], input_bias=0 * one, hidden_bias=0 * one, activation=RELU
+    )
+    chain = Chain([layers.Recurrent(directions=(layers.Direction(cell=cell),))])
+    with pytest.raises(InputError) as caught:
+        Model("m", chain, CpuBackend(chain, 1, variant)).run([np.ones((2, 1)), np.ones((9, 1))])
+    assert (caught.value.code, caught.value.sequence, caught.value.step) == ("non_finite_output", 1, 4)
+
+
+def test_the_callers_floating_point_mode_is_restored(rng, variant):
+    check(rng, variant, CHAINS["stack"](rng))
+    assert np.float32(1e-38) * np.float32(0.01) > 0
+
+
+def test_a_setting_forces_a_variant(rng, monkeypatch):
+    chain = Chain(CHAINS["stack"](rng))
+    monkeypatch.setenv("RNNSERVE_CPU_KERNELS", "simd128")
+    assert CpuBackend(chain).kernels == "simd128"
+    monkeypatch.setenv("RNNSERVE_CPU_KERNELS", "mmx")
+    with pytest.raises(LoadError, match=r"'mmx'.*simd128"):
+        CpuBackend(chain)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda batch, carry: batch.lengths.__setitem__(0, 4),
+        lambda batch, carry: batch.steps.__setitem__(0, 11),
+        lambda batch, carry: batch.steps.__setitem__(0, -1),
+        lambda batch, carry: carry.positions.__setitem__(0, 699),
+        lambda batch, carry: setattr(carry, "states", carry.states[:1]),
+        lambda batch, carry: setattr(batch, "steps", batch.steps.astype(np.int64)),
+    ],
+)
+def test_the_engine_refuses_what_would_reach_outside_its_buffers(rng, spoil):
+    chain = Chain(CHAINS["tokens"](rng))
+    batch, carry = random_work(rng, chain, [3, 2])
+    spoil(batch, carry)
+    with pytest.raises(ValueError):
+        CpuBackend(chain).advance(batch, carry)
