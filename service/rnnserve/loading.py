@@ -89,42 +89,45 @@ def _advice(record: Record, example: Example, backend: Backend) -> str:
         ("It would match with this one change", single_changes(record)),
         ("No single change makes it match, but these together would", usual_heads(record)),
     ):
-        fits = [(found.error, trial.change) for trial, found in _trials(example, variations) if found.matches]
-        if fits:
-            best = min(error for error, _ in fits)
-            changes = list(dict.fromkeys(change for error, change in fits if not _clearly_worse(error, best)))
+        if changes := _best_changes(example, variations):
             choice = " (any one line)" if len(changes) > 1 else ""
             return f"{heading}{choice}:\n{_bullets(changes[:_MAX_SUGGESTIONS])}"
     assumed = f"\nThe assumptions are:\n{_bullets(record.assumptions)}" if record.assumptions else ""
     return (
         "No single change that was tried makes it match. Compare the layers with the model's code, and check that "
-        f"the example was made from these weights, in eval mode, with the batch as the first axis.{assumed}"
+        "the example was made from these weights, in eval mode, with the batch as the first axis. If the "
+        f"error is only rounding, raise `atol` in the manifest.{assumed}"
     )
 
 
 def _left_open(record: Record, example: Example, error: float) -> list[str]:
     """A match confirms an assumption only if the example could have shown it to be wrong."""
+    # A tolerance that allows for TF32 can also hide a slightly wrong layer.
+    if _clearly_worse(error, 0) and (better := _best_changes(example, single_changes(record), error)):
+        loose = f"the example is off by {error:.2g} of its size, which is taken for rounding; it fits better if you"
+        return [f"{loose} {better[0]}", *record.assumptions]
+
     # One step cannot show pooling or recurrence, and states alone cannot show what follows the recurrent layers.
     over_time = bool(record.chain.directions) or record.chain.pooled or record.chain.max_position is not None
     telling = bool(example.outputs) and (not over_time or max(map(len, example.sequences)) > 1)
-    still_open: list[str] = []
+    still_open = []
     for index, piece in enumerate(record.pieces):
         for assumption in piece.built.assumptions:
-            rivals = [found for _, found in _trials(example, alternatives(record, index, assumption))]
-            if any(found.matches and not _clearly_worse(found.error, error) for found in rivals) or not (
-                rivals or telling
-            ):
+            # No example tells one tiny eps from another, and one that made a difference was found above.
+            others = () if assumption.setting == "eps" else alternatives(record, index, assumption)
+            rivals = [found for _, found in _trials(example, others)]
+            fits_as_well = any(found.matches and not _clearly_worse(found.error, error) for found in rivals)
+            if fits_as_well or not (rivals or telling):
                 still_open.append(assumption.sentence)
-    if record.guesses and (not telling or _another_chain_fits_better(record, example, error)):
-        still_open += record.guesses
-    return list(dict.fromkeys(still_open))
+    return list(dict.fromkeys([*still_open, *(() if telling else record.guesses)]))
 
 
-def _another_chain_fits_better(record: Record, example: Example, error: float) -> bool:
-    """Tolerances that allow for TF32 can also hide a wrong guess, when outputs are small."""
-    return _clearly_worse(error, 0) and any(
-        _clearly_worse(error, found.error) for _, found in _trials(example, single_changes(record))
-    )
+def _best_changes(example: Example, variations: Iterable[Variation], to_beat: float = float("inf")) -> list[str]:
+    fits = [(found.error, variation.change) for variation, found in _trials(example, variations) if found.matches]
+    best = min((error for error, _ in fits), default=to_beat)
+    if not _clearly_worse(to_beat, best):
+        return []
+    return list(dict.fromkeys(change for error, change in fits if not _clearly_worse(error, best)))
 
 
 def _clearly_worse(error: float, other: float) -> bool:

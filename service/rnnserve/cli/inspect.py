@@ -116,11 +116,10 @@ def _show_chain(chain: Chain, origins: Sequence[str] = ()) -> None:
     ]
     first = 0 if any(origins) else 1
     _show_table(("from", "type", "input", "output", "parameters")[first:], [row[first:] for row in rows])
-    takes = f"a token below {chain.vocabulary_size}" if chain.vocabulary_size else f"{chain.input_size} values"
+    takes = f"a token below {chain.vocabulary_size}" if chain.vocabulary_size else f"width {chain.input_size}"
+    gives = f"width {chain.output_size} for each {'sequence' if chain.pooled else 'step'}"
     typer.echo(f"\n{chain.parameter_count:,} parameters; fingerprint {chain.fingerprint}")
-    typer.echo(
-        f"Takes {takes} a step, and gives {chain.output_size} for each {'sequence' if chain.pooled else 'step'}."
-    )
+    typer.echo(f"Input: {takes} for each step. Output: {gives}.")
     typer.echo("A sequence can be sent in chunks." if chain.streamable else "A sequence must be sent whole.")
 
 

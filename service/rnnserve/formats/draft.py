@@ -71,8 +71,7 @@ def draft_for(modules: Sequence[Module]) -> Draft:
     if left_out:
         guesses.append(f"the output does not depend on {listed([_name(module) for module in left_out])}")
     for before, after in pairwise(order):
-        advice = " (two linears nearly always have one, such as relu)" if before.type == after.type == "linear" else ""
-        guesses.append(f"no function between {_name(before)} and {_name(after)}{advice}")
+        guesses.append(f"no function between {_name(before)} and {_name(after)}{_doubt(before, after)}")
     guesses.append(f"no function, such as softmax or sigmoid, after {_name(order[-1])}")
 
     recurrent = [index for index, module in enumerate(order) if module.type in RECURRENT_TYPES]
@@ -84,6 +83,16 @@ def draft_for(modules: Sequence[Module]) -> Draft:
         else:
             guesses.append(f"no pooling after {_name(order[at])}: there is an output for every step")
     return Draft(tuple(specs), tuple(guesses), left_out)
+
+
+def _doubt(before: Module, after: Module) -> str:
+    """A reason to think that there is a function between two modules after all."""
+    if before.type == after.type == "linear":
+        return " (two linears nearly always have one, such as relu)"
+    (owner, _, first), (other, _, second) = before.prefix.rpartition("."), after.prefix.rpartition(".")
+    if owner == other and first.isdecimal() and second.isdecimal() and int(second) > int(first) + 1:
+        return " (the gap in their numbers is something with no weights: a function, or only dropout)"
+    return ""
 
 
 def _looks_pooled(order: Sequence[Module], last_recurrent: int) -> bool:

@@ -27,10 +27,10 @@ Values = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Difference:
-    """Where a result is furthest from the example, for what is allowed there."""
+    """Where a result is furthest from the example."""
 
     matches: bool
-    error: float  # the largest anywhere, over the larger of 1 and the largest expected value
+    error: float  # as a fraction of the largest expected value
     sentence: str
 
 
@@ -45,30 +45,31 @@ class Example:
     rtol: float
 
     def compare(self, result: "Result") -> Difference:
-        """A value may be off by atol + rtol * the largest expected value of its sequence's output or state vector."""
-        worst, largest_error, sentence = 0.0, 0.0, "every value is equal"
-        for what, actual, expected in self._pairs(result):
-            if actual.squeeze().shape != expected.squeeze().shape:  # models often squeeze their one output
-                shapes = f"has shape {list(actual.shape)}, where the example has {list(expected.shape)}"
-                return Difference(False, np.inf, f"{what} {shapes}")
-            errors = np.abs(actual - expected.reshape(actual.shape))
-            scale = float(np.abs(expected).max())
-            allowed = self.atol + self.rtol * scale
-            error = float(errors.max())
-            largest_error = max(largest_error, error / max(1.0, scale))
-            excess = error / max(allowed, 1e-300)
-            if excess > worst:
-                at = int(errors.argmax())
-                worst, place = excess, [int(index) for index in np.unravel_index(at, errors.shape)]
-                sentence = (
-                    f"{what} is {actual.flat[at]:.6g} at {place}, where the example has {expected.flat[at]:.6g}: "
-                    f"an error of {error:.3g}, and atol and rtol allow {allowed:.3g}"
-                )
-        return Difference(worst <= 1, largest_error, sentence)
+        """A value may be off by atol + rtol * the largest expected value among the outputs, or among the states."""
+        found = []
+        for pairs in (list(self._output_pairs(result)), list(self._state_pairs(result))):
+            scale = max((float(np.abs(expected).max()) for _, _, expected in pairs), default=0.0)
+            found += [self._difference(*pair, scale) for pair in pairs]
+        return max(found, key=lambda difference: (not difference.matches, difference.error))
 
-    def _pairs(self, result: "Result") -> Iterator[tuple[str, Values, Values]]:
+    def _difference(self, what: str, actual: Values, expected: Values, scale: float) -> Difference:
+        if actual.squeeze().shape != expected.squeeze().shape:  # models often squeeze their one output
+            shapes = f"has shape {list(actual.shape)}, where the example has {list(expected.shape)}"
+            return Difference(False, np.inf, f"{what} {shapes}")
+        errors = np.abs(actual - expected.reshape(actual.shape))
+        at, allowed = int(errors.argmax()), self.atol + self.rtol * scale
+        error, place = float(errors.flat[at]), [int(index) for index in np.unravel_index(at, errors.shape)]
+        sentence = (
+            f"{what} is {actual.flat[at]:.6g} at {place}, where the example has {expected.flat[at]:.6g}: "
+            f"an error of {error:.3g}, and atol and rtol allow {allowed:.3g}"
+        )
+        return Difference(error <= allowed, error / (scale or 1.0), sentence)
+
+    def _output_pairs(self, result: "Result") -> Iterator[tuple[str, Values, Values]]:
         for index, expected in enumerate(self.outputs):
             yield f"the output of sequence {index}", np.asarray(result.outputs[index], np.float64), expected
+
+    def _state_pairs(self, result: "Result") -> Iterator[tuple[str, Values, Values]]:
         for index, state in enumerate(self.final_states):
             for name, vectors in state.items():
                 actual = getattr(result.final_states[index], name) or []

@@ -31,8 +31,8 @@ class Manifest:
     layers: tuple[LayerSpec, ...] | None = None  # None: the weights file says
     after: tuple[LayerSpec, ...] = ()
     example: Path | None = None
-    atol: float = 2e-3  # with rtol, loose enough for an example made on a GPU with TF32
-    rtol: float = 5e-3
+    atol: float = 1e-5  # small, since a forecaster's outputs can all be under 1e-3
+    rtol: float = 1e-2  # loose enough for an example made on a GPU with TF32
     unconfirmed: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()  # prefixes of tensors that are left unused on purpose
 

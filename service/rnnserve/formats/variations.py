@@ -9,12 +9,13 @@ from typing import Any
 from rnnserve.errors import LoadError
 from rnnserve.formats.assemble import Piece, build_pieces, layers_of
 from rnnserve.formats.draft import entry_text
-from rnnserve.formats.entries import FUNCTION_TYPES, POOLING_TYPES, RECURRENT_TYPES, is_stored
+from rnnserve.formats.entries import FUNCTION_TYPES, POOLING_TYPES, is_stored
 from rnnserve.formats.loader import Record, open_weights
 from rnnserve.formats.messages import blaming
 from rnnserve.formats.source import Assumption, LayerSpec
 from rnnserve.formats.weightless import build_weightless
 from rnnserve.model.chain import Chain
+from rnnserve.model.layers import PositionalEncoding, Recurrent
 
 _ENDINGS = [LayerSpec(name) for name in ("softmax", "log_softmax", "sigmoid")]
 _HIDDEN_FUNCTIONS = [
@@ -100,15 +101,25 @@ def _other_pooling(pieces: Sequence[Piece]) -> Iterator[Edit]:
     if current is not None:
         yield f"remove the pooling, {current.label}", rest
     for method, at in product(POOLING_TYPES, range(1, len(rest) + 1)):
-        if (
-            method == "last"
-            and at > 1
-            and not any(layer.kind in RECURRENT_TYPES for layer in rest[at - 1].built.layers)
-        ):
-            continue  # the last step is the same wherever among the stepwise layers it is taken
+        if _repeats_last(method, rest[at - 1], at == 1):
+            continue
         added = f"{entry_text(LayerSpec(method))} after {rest[at - 1].label}"
         change = f"add {added}" if current is None else f"pool with {added}, in place of {current.label}"
         yield change, [*rest[:at], _piece(LayerSpec(method)), *rest[at:]]
+
+
+def _repeats_last(method: str, before: Piece, is_first: bool) -> bool:
+    """Whether pooling here gives what `last` gives straight after the last layer that works over time."""
+    layers = before.built.layers
+    if method == "last":
+        return not is_first and not any(isinstance(layer, Recurrent | PositionalEncoding) for layer in layers)
+    layer = layers[-1]
+    return (
+        method == "final_hidden"
+        and isinstance(layer, Recurrent)
+        and layer.hidden_size == layer.output_size
+        and not any(direction.reverse for direction in layer.directions)
+    )
 
 
 def _other_functions(pieces: Sequence[Piece]) -> Iterator[Edit]:

@@ -1,0 +1,196 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from rnnserve.errors import LoadError
+from rnnserve.loading import load
+from rnnserve.model import layers
+from rnnserve.model.functions import RELU
+from tests.support.chains import BOTH, assert_close, linear, norm, recurrent
+from tests.support.manifests import function, pool, save_example, save_manifest, save_weights
+
+EXAMPLE = 'example = "example.json"'
+GUESS = 'unconfirmed = ["no function between fc1 and fc2"]'
+PLAIN = ("gru:gru", "last", "linear:fc1", "linear:fc2")
+
+
+@pytest.fixture
+def net(tmp_path, rng):
+    modules = {"gru": recurrent(rng, "gru", 3, 6), "fc1": linear(rng, 6, 6), "fc2": linear(rng, 6, 6)}
+    save_weights(tmp_path / "net.safetensors", **modules)
+    return modules
+
+
+def plain(net):
+    return [net["gru"], pool("last"), net["fc1"], net["fc2"]]
+
+
+def refusal(path, **options):
+    with pytest.raises(LoadError) as caught:
+        load(path, "cpu", **options)
+    assert str(caught.value).startswith(str(path))
+    return str(caught.value)
+
+
+def rewrite_example(folder, body, **changes):
+    (folder / "example.json").write_text(json.dumps(body | changes), encoding="utf-8-sig")
+
+
+def test_a_guess_is_warned_about_and_refused_by_strict_until_an_example_confirms_it(tmp_path, net, caplog):
+    manifest = save_manifest(tmp_path, *PLAIN, top=GUESS)
+    assert load(str(manifest), "cpu").info()["assumptions"] == ["no function between fc1 and fc2"]
+    assert [(log.levelname, "fc1 and fc2" in log.message) for log in caplog.records] == [("WARNING", True)]
+    assert "  - no function between fc1 and fc2" in refusal(manifest, strict=True)
+
+    caplog.clear()
+    body = save_example(tmp_path, plain(net))
+    model = load(save_manifest(tmp_path, *PLAIN, top=f"{GUESS}\n{EXAMPLE}"), "cpu", strict=True)
+    assert model.assumptions == [] and caplog.records == []
+    assert_close(model.run(body["sequences"]).outputs, body["outputs"], 2e-5)
+
+
+@pytest.mark.parametrize("weak", [{"lengths": (1, 1)}, {"output_steps": "none"}])
+def test_an_example_that_could_not_show_a_wrong_guess_confirms_nothing(tmp_path, net, weak):
+    save_example(tmp_path, plain(net), **weak)
+    manifest = save_manifest(tmp_path, *PLAIN, top=f"{GUESS}\n{EXAMPLE}")
+    assert len(load(manifest, "cpu").assumptions) == 1
+    assert "longer" in refusal(manifest, strict=True)
+
+
+def test_a_match_within_the_tolerance_confirms_nothing_if_another_chain_fits_better(tmp_path, net):
+    save_example(tmp_path, [*plain(net), function("tanh")])
+    manifest = save_manifest(tmp_path, *PLAIN, top=f"{GUESS}\n{EXAMPLE}\natol = 0.9")
+    loose, guess = load(manifest, "cpu").assumptions
+    assert 'fits better if you add { type = "tanh" }' in loose and "fc1 and fc2" in guess
+
+
+def test_small_outputs_are_held_to_their_own_size(tmp_path, net):
+    net["fc2"] = layers.Linear(weight=net["fc2"].weight * 1e-3, bias=np.zeros(6))
+    save_weights(tmp_path / "net.safetensors", **net)
+    save_example(tmp_path, [net["gru"], pool("max"), net["fc1"], net["fc2"]])
+    assert 'pool with { type = "max" }' in refusal(save_manifest(tmp_path, *PLAIN, top=EXAMPLE))
+
+
+def test_an_example_confirms_a_setting_only_if_the_other_value_would_differ(tmp_path, rng):
+    rnn = recurrent(rng, "rnn_tanh", 3, 5)
+    manifest = save_manifest(tmp_path, top=EXAMPLE)
+    save_weights(tmp_path / "net.safetensors", rnn=rnn)
+    save_example(tmp_path, [rnn])
+    assert load(manifest, "cpu", strict=True).assumptions == []
+
+    cell = rnn.directions[0].cell
+    save_example(tmp_path, [layers.Recurrent(directions=(layers.Direction(cell=replace(cell, activation=RELU)),))])
+    assert 'from = "rnn", activation = "relu" }' in refusal(manifest)
+
+    unbiased = replace(cell, input_bias=np.zeros((1, 5)), hidden_bias=np.zeros((1, 5)))
+    save_weights(tmp_path / "net.safetensors", rnn=layers.Recurrent(directions=(layers.Direction(cell=unbiased),)))
+    rewrite_example(tmp_path, {"sequences": np.zeros((1, 4, 3)).tolist(), "outputs": np.zeros((1, 4, 5)).tolist()})
+    assert "tanh" in refusal(manifest, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("truth", "entries", "change"),
+    [
+        ("gru last fc1 relu fc2", PLAIN, """add { type = "relu" } after linear 'fc1' (entry 3)"""),
+        ("gru last fc1 fc2 softmax", PLAIN, """add { type = "softmax" } after linear 'fc2' (entry 4)"""),
+        ("gru last fc1 fc2 tanh", (*PLAIN, "relu"), 'replace relu (entry 5) with { type = "tanh" }'),
+        ("gru last fc1 fc2", (*PLAIN, "sigmoid"), "remove sigmoid (entry 5)"),
+        ("gru max fc1 fc2", PLAIN, """pool with { type = "max" } after gru 'gru', in place of last"""),
+        ("gru fc1 fc2", PLAIN, "remove the pooling, last"),
+        ("gru last fc1", ("gru:gru", "linear:fc1"), """add { type = "last" } after gru 'gru'"""),
+        ("gru last fc2 fc1", PLAIN, "swap linear 'fc1' and linear 'fc2'"),
+    ],
+)
+def test_a_mismatch_names_the_one_change_that_would_match(tmp_path, net, truth, entries, change):
+    known = net | {"last": pool("last"), "max": pool("max"), "softmax": layers.Softmax()}
+    save_example(tmp_path, [known.get(name) or function(name) for name in truth.split()])
+    message = refusal(save_manifest(tmp_path, *entries, top=EXAMPLE))
+    assert "does not match it on cpu: the output of sequence" in message
+    assert message.endswith(f"It would match with this one change:\n  - {change}")
+
+
+def test_a_matching_example_confirms_eps_and_a_loose_one_names_a_better(tmp_path, net, rng):
+    layer_norm = norm(layers.LayerNorm, rng, 6)
+    save_weights(tmp_path / "net.safetensors", gru=net["gru"], norm=layer_norm)
+    manifest = save_manifest(tmp_path, "gru:gru", "layer_norm:norm", top=f"{EXAMPLE}\nrtol = 0.2")
+    save_example(tmp_path, [net["gru"], layer_norm])
+    assert load(manifest, "cpu", strict=True).assumptions == []
+    save_example(tmp_path, [net["gru"], replace(layer_norm, eps=1e-3)])
+    assert "eps = 0.001" in refusal(manifest, strict=True)
+
+
+def test_last_is_told_from_final_hidden_when_bidirectional(tmp_path, rng):
+    gru = recurrent(rng, "gru", 3, 4, BOTH)
+    save_weights(tmp_path / "net.safetensors", gru=gru)
+    save_example(tmp_path, [gru, pool("final_hidden")])
+    assert 'pool with { type = "final_hidden" }' in refusal(save_manifest(tmp_path, "gru", "last", top=EXAMPLE))
+
+
+def test_a_missing_head_of_several_functions_is_found(tmp_path, net):
+    save_example(tmp_path, [net["gru"], pool("last"), net["fc1"], function("relu"), net["fc2"], layers.Softmax()])
+    message = refusal(save_manifest(tmp_path, *PLAIN, top=EXAMPLE))
+    assert message.endswith("""add { type = "relu" } after linear 'fc1', and { type = "softmax" } at the end""")
+
+
+def test_the_tolerance_allows_tf32_and_can_be_set(tmp_path, net):
+    body = save_example(tmp_path, plain(net))
+    rewrite_example(tmp_path, body, outputs=(np.array(body["outputs"]) + 1e-3).tolist())
+    assert load(save_manifest(tmp_path, *PLAIN, top=f"{EXAMPLE}\n{GUESS}"), "cpu", strict=True).assumptions == []
+    message = refusal(save_manifest(tmp_path, *PLAIN, top=f"{EXAMPLE}\natol = 1e-4\nrtol = 0"))
+    assert "an error of 0.001, and atol and rtol allow 0.0001" in message and "No single change" in message
+
+
+def test_the_whole_request_and_the_final_states_count(tmp_path, net):
+    states = [{"hidden": [[0.5] * 6], "position": 3}, None]
+    body = save_example(tmp_path, [net["gru"], net["fc1"]], initial_states=states, output_steps="last")
+    manifest = save_manifest(tmp_path, "gru:gru", "linear:fc1", top=f'{EXAMPLE}\nignore = ["fc2"]')
+    rewrite_example(tmp_path, body, timeout_ms=5, model="net")
+    assert load(manifest, "cpu", strict=True).assumptions == []
+    body["final_states"][1]["hidden"][0][4] += 0.1
+    rewrite_example(tmp_path, body)
+    assert "the final hidden[0] of sequence 1" in refusal(manifest)
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"outputs": None}, "`outputs` is missing"),
+        ({"outputs": [[0.0] * 6]}, "`outputs` has 1 entries"),
+        ({"outputs": [[float("nan")] * 6] * 2}, "finite numbers"),
+        ({"outputs": [None, None]}, "finite numbers"),
+        ({"outputs": [[], []]}, "empty"),
+        ({"outputs": [[[1], [1, 2]]] * 2}, "different lengths"),
+        ({"outputs": [[0.0]] * 2}, "has shape [6], where the example has [1]"),
+        ({"output": []}, "did you mean 'outputs'"),
+        ({"sequences": []}, "needs `sequences`"),
+        ({"sequences": [[[1, 2]]] * 2}, "sequence 0, step 0"),
+        ({"final_states": [{"hiden": []}] * 2}, "did you mean 'hidden'"),
+        ({"final_states": [{"cell": [[0.0] * 6]}] * 2}, "has 1 cell vectors, and the model has 0"),
+        ({"output_steps": "none", "final_states": None}, "nothing to check"),
+    ],
+)
+def test_a_faulty_example_stops_the_load(tmp_path, net, changes, expected):
+    rewrite_example(tmp_path, save_example(tmp_path, plain(net)), **changes)
+    message = refusal(save_manifest(tmp_path, *PLAIN, top=EXAMPLE))
+    assert "example.json: " in message and expected in message
+
+
+@pytest.mark.parametrize("top", ["", EXAMPLE])
+def test_unused_tensors_are_warned_about_once(tmp_path, net, caplog, top):
+    save_example(tmp_path, [net["gru"], net["fc1"]])
+    model = load(save_manifest(tmp_path, "gru:gru", "linear:fc1", top=top), "cpu")
+    [message] = caplog.messages
+    assert "unused tensors" in message and "fc2.weight" in message
+    assert len(model.assumptions) == (0 if top else 1)
+
+
+def test_loading_imports_no_web_stack(tmp_path, net):
+    script = "import sys, rnnserve; rnnserve.load(sys.argv[1], 'cpu'); print(*sys.modules)"
+    command = [sys.executable, "-c", script, save_manifest(tmp_path, *PLAIN)]
+    imported = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
+    assert "rnnserve.loading" in imported
+    assert imported.isdisjoint({"fastapi", "starlette", "uvicorn", "httpx", "pydantic", "onnx", "h5py"})
