@@ -99,6 +99,8 @@ def build_cfc(prefix: str, weights: StateDict, settings: Settings) -> list[Layer
         name = settings.choose("backbone_activation", "lecun_tanh", "relu", "tanh", "silu", "gelu")
         activation = LECUN_TANH if name == "lecun_tanh" else Function(name)
     cell = CfcCell(blocks=tuple(_block(block, mode, activation, weights) for block in names.blocks))
+    if not names.projection:
+        cell = replace(cell, motor_size=settings.get("motor_size"))
     if names.memory:
         cell = replace(cell, memory=_memory(names.memory, cell.input_size, cell.hidden_size, weights))
     layers: list[Layer] = [*stack_layers([[cell]], weights, settings)]

@@ -7,7 +7,7 @@ from rnnserve.formats.pytorch import feedforward
 from rnnserve.formats.pytorch.ncps import build_cfc
 from rnnserve.formats.pytorch.recurrent import build_gated
 from rnnserve.formats.pytorch.settings import Settings
-from rnnserve.formats.pytorch.state_dict import StateDict, listing
+from rnnserve.formats.pytorch.state_dict import StateDict, join, listing
 from rnnserve.formats.pytorch.survey import Found, survey
 from rnnserve.formats.source import Built, LayerSpec, Module, Source
 from rnnserve.model.layers import Layer
@@ -18,7 +18,7 @@ class PytorchSource(Source):
         self.tool = tool
         self._weights = weights
         self._found = survey(weights)
-        self._listed = [found for found in self._found if not found.inner]
+        self._listed = [found for found in self._found if found.listed]
 
     def modules(self) -> list[Module]:
         return [found.module(self._weights) for found in self._listed]
@@ -35,6 +35,8 @@ class PytorchSource(Source):
 
     def _layers(self, kind: str, found: Found, settings: Settings) -> Sequence[Layer]:
         prefix, weights = found.prefix, self._weights
+        if kind in ("linear", "layer_norm", "batch_norm"):
+            settings.confirm("bias", join(prefix, "bias") in weights)
         match kind:
             case "cfc":
                 return build_cfc(prefix, weights, settings)
@@ -52,12 +54,12 @@ class PytorchSource(Source):
 
     def _only(self, kind: str) -> Found:
         fitting = [found for found in self._listed if found.type == kind]
-        fitting = fitting or [found for found in self._listed if found.fits(kind)]
+        fitting = fitting or [found for found in self._found if found.fits(kind)]
         if len(fitting) > 1:
             prefixes = listing(found.prefix for found in fitting)
             raise LoadError(f"several modules could be the {kind}; say which with `from`: {prefixes}")
-        if not fitting and len(self._listed) > 1:
-            raise LoadError(f"the file holds no {kind}; {self._contents()}")
+        if not fitting and len(self._listed) != 1:
+            raise LoadError(f"there is no {kind} in the file; {self._contents()}")
         return self._named(kind, (fitting or self._listed)[0].prefix)
 
     def _named(self, kind: str, wanted: str) -> Found:
@@ -81,5 +83,6 @@ class PytorchSource(Source):
         raise LoadError(f'{subject} is no {kind}: its shapes fit type = "{found.type}"')
 
     def _contents(self) -> str:
-        shown = ", ".join(f'"{found.prefix}" ({found.type})' for found in self._listed[:40])
-        return f"its modules are {shown}" + (", and more" if len(self._listed) > 40 else "")
+        known = self._listed or self._found
+        shown = ", ".join(f'"{found.prefix}" ({found.type})' for found in known[:40])
+        return f"it holds {shown}" + (", and more" if len(known) > 40 else "")

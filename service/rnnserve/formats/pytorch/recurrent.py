@@ -32,6 +32,7 @@ def build_gated(kind: str, prefix: str, keys: Sequence[str], weights: StateDict,
     leaves = [key.rpartition(".")[2] for key in keys]
     stack = stack_suffixes(leaves)
     has_bias = any(leaf.startswith("bias") for leaf in leaves)
+    settings.confirm("bias", has_bias)
     rows, hidden = weights.tensors[join(prefix, f"weight_hh{stack[0][0]}")].shape
     activation = Function(settings.choose("activation", "tanh", "relu")) if kind == "rnn" else None
     reset_after = kind == "gru" and settings.get("reset_after", True)
@@ -58,6 +59,8 @@ def build_gated(kind: str, prefix: str, keys: Sequence[str], weights: StateDict,
 
 def stack_layers(cells: list[list[Cell]], weights: StateDict, settings: Settings) -> list[Recurrent]:
     """`cells` is by layer and direction. Applies the settings that all recurrent types share."""
+    settings.get("batch_first")  # it changes no weight, and a request always has the batch first
+    settings.confirm("bidirectional", len(cells[0]) > 1)
     reverse = settings.get("reverse", False)
     if reverse and len(cells[0]) > 1:
         raise LoadError(f"{settings.subject} is bidirectional; remove reverse")

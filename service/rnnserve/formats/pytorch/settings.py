@@ -33,6 +33,11 @@ class Settings:
             raise LoadError(f"{self.subject} cannot have {name} = {choice!r}; expected {' or '.join(choices)}")
         return choice
 
+    def confirm(self, name: str, actual: bool) -> None:
+        """A setting that the tensors decide, which an entry may repeat."""
+        if self.get(name, actual) != actual:
+            raise LoadError(f"the tensors of {self.subject} fit {name} = {str(actual).lower()}; remove {name}")
+
     def refuse_unread(self) -> None:
         if self._unread:
             raise LoadError(f"{self.subject} of this PyTorch file has no use for {', '.join(self._unread)}; remove it")

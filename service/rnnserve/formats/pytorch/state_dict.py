@@ -18,6 +18,7 @@ _COUNTERS = ("num_batches_tracked", "n_averaged")
 _MAX_DEPTH = 12
 _MAX_TENSORS = 20_000
 _MAX_NAME = 1000
+_CONTAINERS = (dict, list, tuple, Placeholder)
 
 
 def join(*parts: str) -> str:
@@ -104,6 +105,7 @@ def find_state_dict(saved: object, file_bytes: int) -> StateDict:
     checkpoint's key for its dict, so that a manifest has to say which it means."""
     groups: list[tuple[str, dict[str, Tensor]]] = []
     pickled_modules = []
+    candidates = []
     count = 0
     for path, entries in _dicts(saved, (), set()):
         if "_modules" in entries and "_parameters" in entries:
@@ -112,10 +114,12 @@ def find_state_dict(saved: object, file_bytes: int) -> StateDict:
         elif tensors := _tensors(entries):
             groups.append((_name(*path), tensors))
             count += len(tensors)
+            if any(map(_PARAMETER.search, tensors)):
+                _check_readable(entries)
+                candidates.append(_name(*path))
         if count + len(pickled_modules) > _MAX_TENSORS:
             raise LoadError(f"the file holds over {_MAX_TENSORS} tensors; save the model's state dict alone")
 
-    candidates = [path for path, tensors in groups if any(map(_PARAMETER.search, tensors))]
     if pickled_modules and not candidates:
         raise LoadError(
             "this is a pickled module object, which only running its code could rebuild; in the training environment, "
@@ -127,46 +131,59 @@ def find_state_dict(saved: object, file_bytes: int) -> StateDict:
             (path, {key: one for key, one in tensors.items() if path in keep or (one.shape and one.is_float)})
             for path, tensors in groups
         ]
+    else:
+        for _, entries in _dicts(saved, (), set()):
+            _check_readable(entries)
     root = candidates[0] if len(candidates) == 1 and not pickled_modules else ""
     named = _flatten(groups, root)
     if not named:
         raise LoadError("the file holds no state dict; save one with torch.save(model.state_dict(), path)")
-    return StateDict(named, root, [f"{path} (a pickled module)" for path in pickled_modules], file_bytes)
+    return StateDict(named, root, [join(path, "* (a pickled module)") for path in pickled_modules], file_bytes)
 
 
 def _dicts(value: object, path: tuple[str, ...], seen: set[int]) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
     """Every container as a dict, once. Optimizers and the insides of modules are left out."""
-    if not isinstance(value, dict | list | tuple | Placeholder) or id(value) in seen or len(path) > _MAX_DEPTH:
+    if not isinstance(value, _CONTAINERS) or id(value) in seen or len(path) > _MAX_DEPTH:
         return
     seen.add(id(value))
     if isinstance(value, Placeholder):
         yield from _dicts(value.items or value.state, (*path, ""), seen)
         return
-    entries = value if isinstance(value, dict) else {str(index): item for index, item in enumerate(value)}
+    entries = value if isinstance(value, dict) else _without_scalars(value)
     if "param_groups" in entries:
         return
-    if not isinstance(value, dict):  # a history of losses can be any length
-        entries = {key: item for key, item in entries.items() if not isinstance(item, Tensor) or item.shape}
     yield path, entries
     if "_modules" not in entries:
         for key, item in entries.items():
             yield from _dicts(item, (*path, key), seen)
 
 
+def _without_scalars(items: Iterable[object]) -> dict[str, Any]:
+    """A history of losses can be any length."""
+    return {
+        str(index): item
+        for index, item in enumerate(items)
+        if isinstance(item, _CONTAINERS) or (isinstance(item, Tensor) and item.shape)
+    }
+
+
 def _tensors(entries: dict[str, Any]) -> dict[str, Tensor]:
     tensors = {_name(key): value for key, value in entries.items() if isinstance(value, Tensor)}
+    return {key: tensor for key, tensor in tensors.items() if tensor.is_float or not key.endswith(_COUNTERS)}
+
+
+def _check_readable(entries: dict[str, Any]) -> None:
+    """Passing over a weight of an unknown kind would turn an unreadable bias into a module without one."""
     for key, value in entries.items():
         if len(key) > _MAX_NAME or not isinstance(value, Placeholder | tuple):
             continue
         if "_packed_params" in key or "_all_weight_values" in key:
             raise LoadError(f'"{key}" is quantized; save the model before it is quantized')
-        # Skipping it would turn an unreadable bias into a module without one.
-        if isinstance(value, Placeholder) and _PARAMETER.search(key) and (tensors or key != "bias"):
+        if _PARAMETER.search(key):
             raise LoadError(
                 f'"{key}" is not a plain tensor (it may be sparse, quantized, 8-bit, on the meta device or a NumPy '
                 "array); save a state dict of dense float tensors"
             )
-    return {key: tensor for key, tensor in tensors.items() if tensor.is_float or not key.endswith(_COUNTERS)}
 
 
 def _name(*parts: str) -> str:
@@ -185,9 +202,7 @@ def _flatten(groups: list[tuple[str, dict[str, Tensor]]], root: str) -> dict[str
             else:
                 beside.append((join(path, key), tensor))
     for name, tensor in beside:
-        while name in named:
-            name += "'"
-        named[name] = tensor
+        named[f"{name} (another, {len(named)})" if name in named else name] = tensor
     return named
 
 

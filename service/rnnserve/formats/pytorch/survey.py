@@ -15,7 +15,8 @@ from rnnserve.formats.source import Module
 _REPARAMETRIZED = re.compile(r"(weight|bias)\w*_(orig|raw|g|v)|original\d*")
 _POSITIONAL_NAME = re.compile(r"(^|[._])(w?pe$|pos(ition\w*|enc\w*|emb\w*)?($|[._]))", re.IGNORECASE)
 _EMBEDDING_NAME = re.compile(r"emb|wte|lookup|token", re.IGNORECASE)
-_ELSEWHERE = "serve this model with a general runtime such as ONNX Runtime"
+_STATE_NAME = re.compile(r"(^|[._])[hc]_?0$|init|state$|hidden$", re.IGNORECASE)
+_ELSEWHERE = "serve this model with a general runtime such as onnxruntime"
 _ATTENTION = f"attention looks at all steps at once, so it is not a chain of layers; {_ELSEWHERE}"
 _ATTENTION_PARTS = {"q_proj": ("k_proj", "v_proj"), "query": ("key", "value")}
 _PARAMETRIZED = (
@@ -35,7 +36,7 @@ class Found:
     output_size: int | None = None
     refusal: str | None = None
     also_fits: tuple[str, ...] = ()  # types whose tensors look the same
-    inner: bool = False  # a part of another module: a manifest may name it, but it is not listed
+    listed: bool = True  # False for a part of another module or a stray vector, which a manifest may still name
 
     def fits(self, kind: str) -> bool:
         return (kind == self.type and self.refusal is None) or kind in self.also_fits
@@ -46,7 +47,7 @@ class Found:
 
 
 def survey(weights: StateDict) -> list[Found]:
-    """In the file's order. Every tensor belongs to exactly one module that is not `inner`."""
+    """In the file's order. No tensor is in two listed modules."""
     groups: dict[str, Leaves] = defaultdict(dict)
     for key, tensor in weights.tensors.items():
         prefix, _, leaf = key.rpartition(".")
@@ -64,7 +65,7 @@ def survey(weights: StateDict) -> list[Found]:
         if claimed.isdisjoint(one.keys):
             claimed.update(one.keys)
         else:
-            found[index] = replace(one, inner=True)
+            found[index] = replace(one, listed=False)
     order = {key: index for index, key in enumerate(weights.tensors)}
     return sorted(found, key=lambda one: min(order[key] for key in one.keys))
 
@@ -148,4 +149,7 @@ def _loose(key: str, tensor: Tensor) -> Found:
         f"a tensor of shape {list(tensor.shape)} that belongs to no known module; name it as a recurrent layer's "
         'initial_hidden or initial_cell, copy its values into a "scale" layer, or leave it out if it is not used'
     )
-    return Found(key, "tensor", (key,), refusal=refusal, also_fits=("positional_encoding",) if table else ())
+    # A stray matrix is a layer of unknown kind. Vectors and states need not stop a draft: they are reported as unused.
+    listed = sum(size > 1 for size in tensor.shape) > 1 and not _STATE_NAME.search(key)
+    also_fits = ("positional_encoding",) if table else ()
+    return Found(key, "tensor", (key,), refusal=refusal, also_fits=also_fits, listed=listed)

@@ -13,7 +13,7 @@ from typing import Any
 from rnnserve.errors import LoadError
 from rnnserve.formats.pytorch.tensor import Storage, Tensor
 
-MAX_OBJECTS = 4_000_000  # a byte of pickle can make an object of 200 bytes, so the file's size is no bound
+MAX_OBJECTS = 2_000_000  # a byte of pickle can make an object of 100 bytes, so the file's size is no bound
 
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _LITERALS = {
@@ -122,6 +122,7 @@ class _Machine:
 
     def _make(self, maker: object, arguments: object) -> object:
         """The allow-list."""
+        self._count(4)  # a tensor is several objects
         match maker, arguments:
             case Global("torch._tensor" | "torch.tensor", "_rebuild_from_type_v2"), (inner, _, inner_arguments, _):
                 return _make_tensor(inner, inner_arguments)

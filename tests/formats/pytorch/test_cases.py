@@ -1,0 +1,57 @@
+import json
+
+import pytest
+
+from rnnserve.backends.cpu import CpuBackend, available_variants
+from rnnserve.runtime import Model
+from tests.support.chains import assert_close, reference_model
+from tests.support.fixtures import PYTORCH_CASES, check_pytorch_case
+from tests.support.server import run_cli, serve
+
+REAL_LAYERS = {
+    "fall_gru.pth": "gru:gru last batch_norm:bn linear:fc1 relu linear:fc2 relu linear:fc3 softmax",
+    "stock_gru.pth": "gru:gru1 gru:gru2 last linear:fc",
+    "lipsync_gru.pt": "batch_norm:net.1 gru:net.4 gru:net.7 linear:net.9",
+}
+
+
+@pytest.mark.parametrize("name", PYTORCH_CASES)
+def test_the_reference_matches_the_training_tool(name):
+    check_pytorch_case(name, reference_model)
+
+
+@pytest.mark.parametrize("variant", available_variants())
+@pytest.mark.parametrize("name", PYTORCH_CASES)
+def test_cpu_kernels_match_the_training_tool(name, variant):
+    check_pytorch_case(name, lambda chain: Model(name, chain, CpuBackend(chain, 1, variant)))
+
+
+@pytest.fixture(scope="module")
+def server(real_models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manifests")
+    for weights, layers in REAL_LAYERS.items():
+        lines = [f"weights = {json.dumps(str(real_models / weights))}"]
+        for kind, _, prefix in (layer.partition(":") for layer in layers.split()):
+            lines += ["[[layers]]", f'type = "{kind}"', f'from = "{prefix}"' if prefix else ""]
+        (folder / weights).with_suffix(".toml").write_text("\n".join(lines))
+    with serve(folder) as running:
+        yield running
+
+
+@pytest.mark.parametrize("name", [weights.partition(".")[0] for weights in REAL_LAYERS])
+def test_real_checkpoints_over_http(name, server, real_models):
+    expected = json.loads((real_models / f"{name}.expected.json").read_text())
+    reply = server.http.post(f"/v1/models/{name}/infer", json={"sequences": expected["sequences"]})
+    assert reply.status_code == 200, reply.text
+    for actual, outputs in zip(reply.json()["outputs"], expected["outputs"], strict=True):
+        assert_close(actual, outputs, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"), [("fall_gru_fullpickle.pth", "pickled module"), ("robot_lstm_torchscript.pt", "TorchScript")]
+)
+def test_real_programs_are_refused_with_the_way_out(name, cause, real_models):
+    finished = run_cli("inspect", real_models / name)
+    assert finished.returncode != 0
+    assert all(words in finished.stderr for words in (name, cause, ".state_dict()"))
+    assert "Traceback" not in finished.stderr
