@@ -8,6 +8,7 @@ from typing import Any
 from rnnserve.errors import LoadError
 from rnnserve.formats.keras.config import SAVE_AGAIN, Config
 from rnnserve.formats.keras.refusals import check_servable
+from rnnserve.formats.keras.weights import layer_path
 
 MODELS = ("Sequential", "Functional", "Model")
 
@@ -24,7 +25,7 @@ def input_shape(model: Config) -> list[Any] | None:
 
 
 def chain_of(model: Config) -> Iterator[tuple[Config, str]]:
-    """Each layer, with the name that a `.keras` file keeps its weights under: its class and a counter.
+    """Each layer, with its path inside the model in a `.keras` file.
 
     Lazy, so that the first layer that does not fit is the one reported. Keras lists layers in the order they run.
     """
@@ -46,7 +47,7 @@ def chain_of(model: Config) -> Iterator[tuple[Config, str]]:
             if functional:
                 _check_call(layer, previous)
             stem = re.sub(r"(?<=.)(?=[A-Z][a-z])|(?<=[a-z])(?=[A-Z])", "_", layer.kind).lower()
-            yield layer, f"{stem}_{counts[stem]}" if counts[stem] else stem
+            yield layer, layer_path(stem, counts[stem])
             counts[stem] += 1
         previous = layer.name
     if functional and not _is_output_of(_only_end(model, "output_layers"), previous):

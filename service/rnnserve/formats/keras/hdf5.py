@@ -1,4 +1,4 @@
-"""Reads HDF5 in another process: one wrong byte can crash that library or hang it, and a server must outlive both."""
+"""Reads HDF5 in another process: a damaged file can hang that library or crash it, and a server must outlive both."""
 
 import atexit
 import os

@@ -20,6 +20,7 @@ import numpy as np
 
 _ATTRIBUTES = ("model_config", "keras_version", "weight_names")
 _TRAINING_ONLY = ("optimizer", "metrics")
+_LONGEST_PATH = 1024
 _SPARE_BYTES = 128 << 20
 _DAMAGED = "the HDF5 data is damaged or cut short ({}); save or download it again"
 
@@ -48,6 +49,8 @@ def _names(file: Any) -> list[str]:
     links: list[tuple[str, int]] = []
     file.id.links.visit(lambda name, link: links.append((name.decode(), link.type)), info=True)
     for name, kind in links:
+        if len(name) > _LONGEST_PATH:
+            raise RefusalError(f"an HDF5 path has {len(name)} characters, over the limit of {_LONGEST_PATH}")
         if kind != h5py.h5l.TYPE_HARD:
             raise RefusalError(f"{name!r} is a link to another place or file, and links are not followed")
     return [name for name, _ in links if not name.startswith(_TRAINING_ONLY)]
@@ -68,15 +71,11 @@ def _values(name: str, dataset: Any, limit: int) -> Any:
 
 def _attributes(group: Any) -> dict[str, list[str]]:
     """Each as a list of strings. A long list is stored in pieces: weight_names0, weight_names1, and so on."""
-    return {
-        key: [item.decode() if isinstance(item, bytes) else str(item) for item in np.ravel(_as_objects(group, key))]
-        for key in group.attrs
-        if key.startswith(_ATTRIBUTES)
-    }
+    return {key: _strings(group.attrs[key]) for key in group.attrs if key.startswith(_ATTRIBUTES)}
 
 
-def _as_objects(group: Any, key: str) -> Any:
-    return np.asarray(group.attrs[key], object)
+def _strings(value: Any) -> list[str]:
+    return [item.decode() if isinstance(item, bytes) else str(item) for item in np.asarray(value, object).flat]
 
 
 def _limit_resources(stored_bytes: int, limit: int) -> None:
@@ -90,14 +89,24 @@ def _limit_resources(stored_bytes: int, limit: int) -> None:
         resource.setrlimit(resource.RLIMIT_AS, (most, most))
 
 
-def _reply(data: bytes, limit: int) -> dict[str, Any]:
+def _cause(error: Exception) -> str:
+    return "it has text that is not UTF-8" if isinstance(error, UnicodeError) else ascii(error)[:200]
+
+
+def _failure(message: str) -> bytes:
+    reply: bytes = msgpack.packb({"error": message})
+    return reply
+
+
+def _reply(data: bytes, limit: int) -> bytes:
     _limit_resources(len(data), limit)
     try:
-        return _read(data, limit)
+        reply: bytes = msgpack.packb(_read(data, limit))
+        return reply
     except RefusalError as error:
-        return {"error": f"{error}; save the model again with Keras"}
+        return _failure(f"{error}; save the model again with Keras")
     except Exception as error:  # h5py maps the library's failures to most of the built-in exceptions
-        return {"error": _DAMAGED.format(ascii(error)[:200])}
+        return _failure(_DAMAGED.format(_cause(error)))
 
 
 def _reply_from_fork(data: bytes, limit: int) -> bytes:
@@ -108,7 +117,7 @@ def _reply_from_fork(data: bytes, limit: int) -> bytes:
         try:
             os.close(read_end)
             with os.fdopen(write_end, "wb") as pipe:
-                pipe.write(msgpack.packb(_reply(data, limit)))
+                pipe.write(_reply(data, limit))
             status = 0
         finally:
             os._exit(status)
@@ -118,7 +127,7 @@ def _reply_from_fork(data: bytes, limit: int) -> bytes:
     status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     if status != 0:
         cause = "reading it does not end" if status == -signal.SIGPROF else "it crashes the HDF5 library"
-        reply = msgpack.packb({"error": _DAMAGED.format(cause)})
+        return _failure(_DAMAGED.format(cause))
     return reply
 
 

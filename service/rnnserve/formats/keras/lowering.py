@@ -41,8 +41,8 @@ def lower(archive: Archive) -> tuple[Layer, ...]:
             "put its layers in a keras.Sequential, and save that"
         )
     store, builder = Store(archive), _Builder(archive, model)
-    for outermost, name in chain_of(model):
-        leaves = list(_leaves(outermost, f"layers/{name}", trainable=True, distributed=False, depth=0))
+    for outermost, path in chain_of(model):
+        leaves = list(_leaves(outermost, path, trainable=True, distributed=False, depth=0))
         store.fill(outermost, [weights for leaf in leaves for weights in leaf.weights])
         for leaf in leaves:
             with _blaming(leaf.layer):
@@ -55,8 +55,8 @@ def _leaves(layer: Config, path: str, *, trainable: bool, distributed: bool, dep
         raise layer.refuse(f"is nested more than {MAX_NESTING} deep; put the layers in one model")
     trainable = trainable and layer.get("trainable", bool, True)
     if layer.kind in MODELS:
-        for inner, name in chain_of(layer):
-            inner_path = f"{path}/layers/{name}"
+        for inner, place in chain_of(layer):
+            inner_path = f"{path}/{place}"
             yield from _leaves(inner, inner_path, trainable=trainable, distributed=distributed, depth=depth + 1)
     elif layer.kind == "TimeDistributed" and not distributed:
         inner = Config(layer.raw("layer"))

@@ -96,7 +96,8 @@ def _dense(weights: Weights, incoming: Incoming) -> Linear:
 def _norm(weights: Weights, incoming: Incoming) -> Layer:
     layer = weights.layer
     _check_axis(layer, incoming)
-    width, eps = _width(layer, incoming), layer.number("epsilon")
+    stored_width = next((tensor.size for tensor in weights.found.values()), None)
+    width, eps = _width(layer, incoming.width or stored_width), layer.number("epsilon")
     gain = weights.get("gamma", width) if "gamma" in weights.roles else np.ones(width, np.float32)
     bias = weights.get("beta", width) if "beta" in weights.roles else np.zeros(width, np.float32)
     if layer.kind == "LayerNormalization":
@@ -123,7 +124,9 @@ def _normalization(weights: Weights, incoming: Incoming) -> Layer:
     if layer.get("invert", bool, False):
         return Scale(multiply=spread, add=mean)
     # Not a Scale: subtracting first keeps the digits of values that are close to a large mean.
-    return BatchNorm(gain=1 / spread, bias=np.zeros_like(mean), eps=0.0, mean=mean, variance=np.ones_like(mean))
+    return BatchNorm(
+        gain=np.reciprocal(spread), bias=np.zeros_like(mean), eps=0.0, mean=mean, variance=np.ones_like(mean)
+    )
 
 
 def _check_axis(layer: Config, incoming: Incoming) -> None:
@@ -132,14 +135,14 @@ def _check_axis(layer: Config, incoming: Incoming) -> None:
         raise layer.refuse_setting("axis", "so it works across time or the batch; only axis=-1 can be served")
 
 
-def _width(layer: Config, incoming: Incoming) -> int:
-    if incoming.width is None:
+def _width(layer: Config, width: int | None) -> int:
+    if width is None:
         raise layer.refuse("takes an input whose width is not stated; start the model with keras.Input((None, width))")
-    return incoming.width
+    return width
 
 
 def _widen(layer: Config, incoming: Incoming, *vectors: Tensor) -> list[Tensor]:
-    width = _width(layer, incoming)
+    width = _width(layer, incoming.width)
     if any(len(vector) not in (1, width) for vector in vectors):
         raise layer.refuse(f"has neither one value nor one for each of the {width} features; give it one of those")
     return [np.broadcast_to(vector.astype(np.float64), width) for vector in vectors]

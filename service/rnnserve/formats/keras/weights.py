@@ -1,15 +1,18 @@
 """Finds each layer's tensors. A `.keras` file keeps them by the layer's place; a legacy file, in one list a layer."""
 
+import re
 from collections import defaultdict
 from dataclasses import dataclass, field
-from itertools import count, takewhile
+from itertools import count, groupby, takewhile
+from operator import itemgetter
 
 from rnnserve.errors import LoadError
 from rnnserve.formats.keras.archive import Archive
 from rnnserve.formats.keras.config import SAVE_AGAIN, Config
-from rnnserve.formats.keras.hdf5 import Tensor
+from rnnserve.formats.keras.hdf5 import Hdf5, Tensor
 
 _STATISTICS = ("moving_mean", "moving_variance", "mean", "variance", "count")  # never trainable
+_OLD_LAYER_PATH = re.compile(r"_layer_checkpoint_dependencies/(?P<stem>\w+?)(?:_(?P<counter>[0-9]{1,9}))?(?=/|$)")
 
 
 @dataclass
@@ -36,12 +39,17 @@ class Weights:
         return tensor
 
 
+def layer_path(stem: str, rank: int) -> str:
+    """Where a `.keras` file keeps a model's layer: not by its name, but by its class and its rank in that class."""
+    return f"layers/{stem}_{rank}" if rank else f"layers/{stem}"
+
+
 class Store:
     def __init__(self, archive: Archive) -> None:
         self._archive = archive
         self._by_group: dict[str, dict[str, Tensor]] = defaultdict(dict)
-        for path, tensor in archive.weights.tensors.items():
-            group, _, index = path.replace("_layer_checkpoint_dependencies/", "layers/").rpartition("/")  # Keras 2.13
+        for path, tensor in _under_current_paths(archive.weights).items():
+            group, _, index = path.rpartition("/")
             self._by_group[group][index] = tensor
 
     def fill(self, outermost: Config, wanted: list[Weights]) -> None:
@@ -70,6 +78,21 @@ class Store:
             raise _mismatch(outermost, stored, roles)
         for (weights, role), name in zip(slots, names, strict=True):
             weights.found[role] = file.tensors[f"{group}/{name}"]
+
+
+def _under_current_paths(file: Hdf5) -> dict[str, Tensor]:
+    """Keras 2.13 has another name for `layers`, and gaps in its counters: dense, dense_2, dense_4."""
+
+    def place(match: re.Match[str]) -> tuple[str, int]:
+        return match.string[: match.end("stem")], int(match["counter"] or 0)
+
+    places = {place(match) for path in (*file.attributes, *file.tensors) for match in _OLD_LAYER_PATH.finditer(path)}
+    ranks = {at: rank for _, same in groupby(sorted(places), itemgetter(0)) for rank, at in enumerate(same)}
+
+    def renamed(match: re.Match[str]) -> str:
+        return layer_path(match["stem"], ranks[place(match)])
+
+    return {_OLD_LAYER_PATH.sub(renamed, path): tensor for path, tensor in file.tensors.items()}
 
 
 def _mismatch(layer: Config, stored: list[str], roles: list[str]) -> LoadError:
