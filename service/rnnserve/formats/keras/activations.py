@@ -31,6 +31,8 @@ def function(layer: Config, key: str, is_keras_2: bool) -> Function:
         result = function_of_layer(inner)
         inner.finish()
         return result
+    if isinstance(value, dict):
+        raise layer.refuse_setting(key, "which is custom code or an unknown layer; name a built-in activation instead")
     raise layer.refuse_setting(key, f"which cannot be served; those that can are hard_sigmoid, {', '.join(_BY_NAME)}")
 
 

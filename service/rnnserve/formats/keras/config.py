@@ -93,8 +93,7 @@ class Config:
 
     def finish(self) -> None:
         """Call once all that is understood has been read."""
-        self.expect("quantization_config", None, way_out="save the model before it is quantised")
-        self._check_precision()
+        self.check_precision()
         for key in self.settings:
             if key not in self._read and key not in _INERT and not key.endswith(_INERT_SUFFIXES):
                 raise self.refuse(
@@ -102,8 +101,9 @@ class Config:
                     "build the layer without it, or export the model to ONNX"
                 )
 
-    def _check_precision(self) -> None:
-        if "dtype" in self._read:
+    def check_precision(self) -> None:
+        self.expect("quantization_config", None, way_out="save the model before it is quantised")
+        if "dtype" in self._read:  # already checked, or an InputLayer's, which is the type of the data
             return
         policy = self.raw("dtype")
         if isinstance(policy, dict) and isinstance(settings := policy.get("config"), dict):

@@ -34,6 +34,7 @@ class Incoming:
 
 def roles_of(layer: Config) -> tuple[str, ...]:
     """The tensors that Keras stores for a layer, in its order."""
+    layer.check_precision()  # a quantised layer stores others, and that is the cause to report
     match layer.kind:
         case "Dense":
             return ("kernel", "bias") if layer.get("use_bias", bool) else ("kernel",)
