@@ -1,0 +1,47 @@
+// Splits a JSON document into its arrays of numbers, read straight to binary with their shapes checked, and the
+// small envelope that is left, in which each array has become its index. Knows nothing of Python.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+namespace rnnserve::json {
+
+struct ArraySpec {
+  std::vector<std::string> path;  // keys from the root; "*" is any index of a list
+  int rank;                       // lists within lists; 0 is any regular nesting
+  size_t width;                   // of the innermost lists; 0 is any
+  bool doubles;                   // else float32
+  bool null_rows;                 // an item of the outermost list may be null
+};
+
+struct Array {
+  std::vector<float> floats;
+  std::vector<double> doubles;
+  // The length of each item of the outermost list (-1 for null), unless `width` fixes it. For rank 0, the shape.
+  std::vector<int64_t> lengths;
+};
+
+struct Document {
+  std::string envelope;  // its strings are not yet checked
+  std::vector<Array> arrays;
+};
+
+using Path = std::vector<std::variant<std::string, size_t>>;
+
+struct Fault {
+  // syntax, too_deep, too_many, not_list, not_number, out_of_range or wrong_length
+  const char* problem;
+  size_t offset;
+  Path path;
+  std::string found;  // the start of the text at fault
+  size_t length = 0, expected_length = 0;
+};
+
+// `max_items` bounds the envelope's values and the entries of `lengths`, which later become objects. Throws Fault.
+Document read(std::string_view text, const std::vector<ArraySpec>& specs, size_t max_items);
+
+}  // namespace rnnserve::json

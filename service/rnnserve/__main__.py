@@ -1,0 +1,3 @@
+from rnnserve.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""HTTP: routes, schemas and wire codecs. No arithmetic."""

@@ -1,0 +1,273 @@
+"""One HTTP/1.1 connection, as a protocol class for uvicorn. httptools does the parsing.
+
+uvicorn's own class bounds neither a request's head nor the time to send a request or read a reply, does not say
+when a caller has gone unless a task waits for it, and spends more on a small request than serving it does.
+"""
+
+import asyncio
+from collections import deque
+from http import HTTPStatus
+from math import inf
+from time import monotonic
+from typing import Any, cast
+from urllib.parse import unquote
+
+import httptools
+from uvicorn import Config
+from uvicorn.server import ServerState
+
+from rnnserve.api.exchange import Exchange, Reply
+from rnnserve.api.gateway import Gateway, body_too_large
+from rnnserve.errors import Error, InputError
+
+MAX_HEAD_BYTES = 64 << 10
+_JOINED_BYTES = 32 << 10  # a body up to this size is copied to its head, to save a buffer
+_SKIPPED_BYTES = 64 << 10  # a refused body up to this size is read past, to keep the connection
+_BRIEF_SECONDS = 2.0  # for a client to read a refusal, and for one beyond max_connections to ask
+_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
+
+
+class Connection(asyncio.Protocol):
+    """Requests are answered one at a time, in order."""
+
+    def __init__(
+        self, config: Config, server_state: ServerState, app_state: dict[str, Any], _loop: object = None
+    ) -> None:
+        self._config, self._server, self._app_state = config, server_state, app_state
+        self._gateway: Gateway = config.app.state.gateway  # type: ignore[union-attr]
+        self._service = self._gateway.service
+        self._settings = self._service.settings
+        self._loop = asyncio.get_running_loop()
+        self._parser = httptools.HttpRequestParser(self)
+        self._url = b""
+        self._headers: dict[bytes, bytes] = {}
+        self._head_bytes = 0
+        self._parts: list[bytes] = []
+        self._body_bytes = 0
+        self._receiving = False  # part of a request has come
+        self._incoming: Exchange | None = None  # its head is whole, and its body is not
+        self._exchanges: deque[Exchange] = deque()  # whole requests; the first is being answered
+        self._task: asyncio.Task[None] | None = None
+        self._writable: asyncio.Future[None] | None = None
+        self._last_request = False  # close once all that has begun to arrive is answered
+        self._unread = False  # the client may still be sending something that was refused
+        self._over_capacity = False
+        self._read_deadline = self._write_deadline = inf
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._over_capacity = len(self._server.connections) >= self._settings.max_connections
+        self._server.connections.add(self)  # type: ignore[arg-type]
+        self._await_request()
+        self._timer = self._loop.call_later(0, self._check_deadlines)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._detach()
+        self._drop_incoming()
+        for exchange in self._exchanges:
+            exchange.gone = True
+        self.resume_writing()
+
+    def shutdown(self) -> None:
+        """uvicorn calls this as it stops."""
+        if self._exchanges or self._receiving:
+            self._service.draining = True
+        else:
+            self._transport.close()
+
+    def data_received(self, data: bytes) -> None:
+        if self._last_request:
+            return
+        in_head = self._receiving and self._incoming is None
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            self._refuse(cause if isinstance(cause, Error) else InputError("this is not valid HTTP/1.1", code="malformed"))
+        else:
+            # httptools gathers a header's value, however long, before it calls on_header.
+            self._head_bytes += len(data) if in_head and self._receiving and self._incoming is None else 0
+            if self._head_bytes > 2 * MAX_HEAD_BYTES:
+                self._refuse(_head_too_large())
+
+    def pause_writing(self) -> None:
+        self._writable = self._loop.create_future()
+        self._write_deadline = monotonic() + self._settings.transfer_timeout_s
+
+    def resume_writing(self) -> None:
+        if self._writable is not None and not self._writable.done():
+            self._writable.set_result(None)
+        self._writable, self._write_deadline = None, inf
+
+    def on_message_begin(self) -> None:
+        self._url, self._headers, self._head_bytes, self._body_bytes = b"", {}, 0, 0
+        self._receiving = True
+        if not self._over_capacity:
+            self._read_deadline = monotonic() + self._settings.transfer_timeout_s
+
+    def on_url(self, url: bytes) -> None:
+        self._url += url
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if self._incoming is None:  # not a trailer
+            self._headers[name.lower()] = value.rstrip()
+
+    def on_headers_complete(self) -> None:
+        headers = self._headers
+        if len(self._url) + sum(map(len, headers)) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
+            raise _head_too_large()
+        url = httptools.parse_url(self._url)
+        path = unquote((url.path or b"/").decode(errors="replace"))
+        exchange = Exchange(self._service, self._parser.get_method().decode(), path, url.query or b"", headers)
+        self._incoming = exchange
+        length = int(headers.get(b"content-length", 0))
+        try:
+            self._gateway.admit(exchange, length, self._over_capacity)
+        except Error as error:
+            if length > _SKIPPED_BYTES or {b"transfer-encoding", b"expect", b"upgrade"} & headers.keys():
+                raise
+            exchange.refusal = error
+        if b"expect" in headers and not self._exchanges:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, body: bytes) -> None:
+        exchange = cast(Exchange, self._incoming)
+        if exchange.refusal is None:
+            self._body_bytes += len(body)
+            if self._body_bytes > self._settings.max_body_bytes:
+                raise body_too_large(self._settings, f"at least {self._body_bytes}")
+            exchange.hold(len(body) + 64)  # with the object's own size, or one-byte chunks would cost 40 times more
+            self._parts.append(body)
+
+    def on_message_complete(self) -> None:
+        if self._parser.should_upgrade() or self._last_request:
+            return
+        exchange = cast(Exchange, self._incoming)
+        exchange.body = b"".join(self._parts)
+        self._last_request = self._over_capacity or not (
+            self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
+        )
+        self._enqueue(exchange)
+
+    def _enqueue(self, exchange: Exchange) -> None:
+        self._parts, self._incoming, self._receiving, self._read_deadline = [], None, False, inf
+        exchange.received_at = monotonic()
+        self._exchanges.append(exchange)
+        if self._task is None:
+            self._task = self._loop.create_task(self._answer_all())
+        else:
+            self._transport.pause_reading()
+
+    def _refuse(self, error: Error) -> None:
+        """Answer with `error` and close, reading no more."""
+        if not self._last_request:
+            exchange = self._incoming or Exchange(self._service, "-", "", b"", {})
+            exchange.release()
+            exchange.refusal = error
+            self._last_request = self._unread = True
+            self._enqueue(exchange)
+
+    async def _answer_all(self) -> None:
+        exchanges, transport = self._exchanges, self._transport
+        closing = False
+        while exchanges:
+            exchange = exchanges[0]
+            try:
+                if not exchange.gone:
+                    reply = await self._gateway.answer(exchange)
+                    closing = len(exchanges) == 1 and (
+                        self._last_request or (self._service.draining and not self._receiving)
+                    )
+                    if not transport.is_closing():
+                        self._write(exchange, reply, closing)
+                    if self._writable is not None:
+                        await self._writable
+            finally:
+                exchanges.popleft().release()
+            if closing:
+                self._last_request = True
+        self._task = None
+        if transport.is_closing():
+            return
+        transport.resume_reading()
+        if closing:
+            self._close()
+        elif not self._receiving:
+            self._await_request()
+
+    def _write(self, exchange: Exchange, reply: Reply, closing: bool) -> None:
+        body = reply.body
+        lines = [_STATUS_LINES[reply.status_code]]
+        for header in self._server.default_headers + reply.raw_headers:
+            lines.append(b"%s: %s\r\n" % header)
+        lines.append(b"content-length: %d\r\nx-request-id: %s\r\n" % (len(body), exchange.id))
+        lines.append(b"connection: close\r\n\r\n" if closing else b"\r\n")
+        if exchange.method == "HEAD":
+            self._transport.write(b"".join(lines))
+        elif len(body) <= _JOINED_BYTES:
+            self._transport.write(b"".join([*lines, body]))
+        else:
+            self._transport.writelines((b"".join(lines), body))
+
+    def _close(self) -> None:
+        # Closing with input unread resets the connection, which could take the reply with it.
+        if self._unread:
+            if self._transport.can_write_eof():
+                self._transport.write_eof()
+            self._write_deadline = monotonic() + _BRIEF_SECONDS
+        else:
+            self._write_deadline = monotonic() + self._settings.transfer_timeout_s
+            self._transport.close()
+
+    def _await_request(self) -> None:
+        self._read_deadline = monotonic() + (_BRIEF_SECONDS if self._over_capacity else self._settings.idle_timeout_s)
+
+    def _check_deadlines(self) -> None:
+        now, seconds = monotonic(), self._settings.transfer_timeout_s
+        self._timer = self._loop.call_later(min(1.0, seconds / 4), self._check_deadlines)
+        if now > self._write_deadline:
+            self._transport.abort()
+        elif now > self._read_deadline and not self._exchanges:
+            self._read_deadline = inf
+            if self._receiving:
+                message = f"the request took more than {seconds:g} s to send (transfer_timeout_s)"
+                self._refuse(Error(message, code="request_timeout"))
+            else:
+                self._close()
+
+    def _upgrade(self, rest: bytes) -> None:
+        """Hands a WebSocket to uvicorn. Any other upgrade, such as the h2c that Java asks for, is declined."""
+        method, headers = self._parser.get_method(), self._headers
+        websocket = headers.get(b"upgrade", b"").lower() == b"websocket" and method == b"GET"
+        self._drop_incoming()
+        if method == b"CONNECT" or (websocket and self._exchanges):
+            self._refuse(InputError("this connection cannot be upgraded", code="malformed"))
+            return
+        kept = [header for header in headers.items() if websocket or header[0] not in (b"upgrade", b"expect")]
+        head = b"".join([b"%s %s HTTP/1.1\r\n" % (method, self._url), *(b"%s: %s\r\n" % header for header in kept)])
+        if websocket:
+            self._detach()
+            protocol = self._config.ws_protocol_class(  # type: ignore[misc, call-arg]
+                config=self._config, server_state=self._server, app_state=self._app_state
+            )
+            protocol.connection_made(self._transport)
+            self._transport.set_protocol(protocol)
+            protocol.data_received(head + b"\r\n" + rest)
+        else:
+            self._parser = httptools.HttpRequestParser(self)
+            self._loop.call_soon(self.data_received, head + b"\r\n" + rest)
+
+    def _drop_incoming(self) -> None:
+        if self._incoming is not None:
+            self._incoming.release()
+        self._incoming, self._parts = None, []
+
+    def _detach(self) -> None:
+        self._server.connections.discard(self)  # type: ignore[arg-type]
+        self._timer.cancel()
+
+
+def _head_too_large() -> InputError:
+    return InputError(f"the URL and headers are over the limit of {MAX_HEAD_BYTES} bytes", code="too_large")

@@ -1,0 +1,44 @@
+"""What every group of routes is declared with."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from rnnserve.api.schemas import ErrorReply
+
+Endpoint = TypeVar("Endpoint", bound=Callable[..., Any])
+
+DIRECT_ENDPOINTS: set[Callable[..., Any]] = set()
+
+
+def new_router(tag: str) -> APIRouter:
+    failure: dict[str, Any] = {"model": ErrorReply, "description": "A failure, with its cause and code."}
+    return APIRouter(tags=[tag], responses={"4XX": failure, "5XX": failure})
+
+
+def direct(endpoint: Endpoint) -> Endpoint:
+    """Lets the gateway call a route itself, since FastAPI's dispatch costs more than a small request does.
+
+    The route must be `async (exchange: Current, *path parameters as str) -> Reply`.
+    """
+    DIRECT_ENDPOINTS.add(endpoint)
+    return endpoint
+
+
+def json_body(schema: type[BaseModel], required: bool = True) -> dict[str, Any]:
+    """The `openapi_extra` of a route that reads its own body."""
+    description = schema.model_json_schema()
+    definitions = description.pop("$defs", {})
+
+    def inline(part: Any) -> Any:
+        if isinstance(part, list):
+            return [inline(item) for item in part]
+        if not isinstance(part, dict):
+            return part
+        if "$ref" in part:
+            return inline(definitions[part["$ref"].rpartition("/")[2]])
+        return {key: inline(value) for key, value in part.items()}
+
+    return {"requestBody": {"required": required, "content": {"application/json": {"schema": inline(description)}}}}

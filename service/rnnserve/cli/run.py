@@ -1,0 +1,63 @@
+"""rnnserve run"""
+
+import logging
+import sys
+from io import BytesIO
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from rnnserve.cli.logs import start_logging
+from rnnserve.errors import InputError
+from rnnserve.formats.messages import blaming
+from rnnserve.loading import load
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.chain import Chain
+from rnnserve.model.request import prepare
+from rnnserve.model.result import check_finite
+from rnnserve.model.sequences import pack_sequences
+
+
+def run(
+    path: Annotated[Path, typer.Argument(help="A model file, a manifest, or a folder with a model.toml.")],
+    request: Annotated[
+        Path, typer.Argument(metavar="INPUT", help="An infer body as .json, sequences as .npy, or - for standard input.")
+    ],
+    device: Annotated[str, typer.Option(envvar="RNNSERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
+    threads: Annotated[int | None, typer.Option(envvar="RNNSERVE_THREADS", help="Threads for the CPU kernels.")] = None,
+    strict: Annotated[bool, typer.Option(envvar="RNNSERVE_STRICT", help="Refuse unconfirmed assumptions.")] = False,
+) -> None:
+    """Run one request with no server, and print the reply that `infer` would give."""
+    from rnnserve.api.infer import write_reply
+
+    start_logging(level=logging.WARNING)
+    model = load(path, device, threads, strict=strict)
+    chain = model._chain
+    with blaming(request):
+        content = sys.stdin.buffer.read() if str(request) == "-" else request.read_bytes()
+        batch, carry, output_steps = (_read_npy if content.startswith(b"\x93NUMPY") else _read_json)(chain, content)
+        outputs = model._backend.advance(batch, carry)
+        check_finite(chain, batch, outputs, carry)
+    sys.stdout.buffer.write(write_reply(model.name, chain, batch.lengths, output_steps, outputs, carry) + b"\n")
+
+
+def _read_json(chain: Chain, content: bytes) -> tuple[Batch, Carry, str]:
+    from rnnserve.api.infer import request_reader, to_work
+
+    if content[:2] in (b"\xff\xfe", b"\xfe\xff"):  # what Windows PowerShell's > writes
+        content = content.decode("utf-16").encode()
+    request, arrays = request_reader(chain, len(content)).read(content)
+    return *to_work(chain, request, arrays), request.output_steps
+
+
+def _read_npy(chain: Chain, content: bytes) -> tuple[Batch, Carry, str]:
+    """[B, T, I], or [T, I] for one sequence; a token model's have no I."""
+    try:
+        array = np.load(BytesIO(content), allow_pickle=False)
+    except (ValueError, EOFError) as error:
+        raise InputError(f"not a whole .npy array of numbers ({error}); for ragged sequences use .json") from None
+    if array.ndim == (1 if chain.vocabulary_size else 2):
+        array = array[None]
+    return *prepare(chain, *pack_sequences(array, chain.input_size, chain.vocabulary_size)), "all"

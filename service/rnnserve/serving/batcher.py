@@ -1,0 +1,209 @@
+"""One model's queue. An idle model runs a request at once; what arrives meanwhile is the next batch."""
+
+import asyncio
+from concurrent.futures import Executor
+from functools import partial
+from time import monotonic
+from typing import NamedTuple
+
+from rnnserve._native import first_non_finite
+from rnnserve.backends.contract import Backend
+from rnnserve.errors import Error, UnavailableError
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.chain import Chain
+from rnnserve.model.result import check_finite
+from rnnserve.model.tensors import Array
+from rnnserve.serving.jobs import Job, Piece, SlicedJob
+from rnnserve.serving.lanes import Lanes
+from rnnserve.serving.limits import Caller
+from rnnserve.serving.metrics import Metrics
+from rnnserve.serving.settings import Settings
+
+_INLINE_WORK = 10_000_000  # multiply-adds: a few hundred microseconds, and less than two hand-offs would delay it
+_MIN_BATCH_STEPS = 96  # however heavy the model: fewer would read its weights from memory for too little
+_ROWS_PER_THREAD = 24
+_GPU_THREADS = 32  # a GPU's batches are sized as for this many threads
+_SWEEP_SECONDS = 0.02
+
+
+class _Outcome(NamedTuple):
+    outputs: Array
+    carry: Carry
+    finite: bool
+
+
+class Batcher:
+    """Used on the event loop only. Runs one batch at a time, so models that share an executor take turns."""
+
+    def __init__(
+        self,
+        name: str,
+        chain: Chain,
+        backend: Backend,
+        settings: Settings,
+        threads: int,
+        executor: Executor,
+        metrics: Metrics,
+    ) -> None:
+        self._chain, self._backend, self._settings, self._executor = chain, backend, settings, executor
+        on_cpu = backend.device == "cpu"
+        threads = threads if on_cpu else _GPU_THREADS
+        batch_steps = threads * max(_MIN_BATCH_STEPS, int(settings.batch_work // chain.work_per_step))
+        self._lanes = Lanes(batch_steps, threads * _ROWS_PER_THREAD, chain.runs_whole)
+        self._inline_steps = _INLINE_WORK // chain.work_per_step if on_cpu else 0
+        self._max_queued_steps = max(1, int(settings.max_queued_work // chain.work_per_step))
+        self._max_charge = max(1, self._max_queued_steps // 8)  # so that one huge request cannot shut the queue
+        self._charged_steps = 0
+        self._seconds_per_step = 0.0
+        self._busy = False
+        self._sweeper: asyncio.TimerHandle | None = None
+        self._queue_wait, self._batch_size = metrics.queue_wait.labels(name), metrics.batch_size.labels(name)
+        self._batches, self._steps = metrics.batches.labels(name), metrics.steps.labels(name)
+        self._sequences = metrics.sequences.labels(name)
+
+    @property
+    def queued(self) -> int:
+        return self._lanes.count
+
+    async def run(
+        self, batch: Batch, carry: Carry, caller: Caller, timeout_ms: float | None = None, since: float | None = None
+    ) -> tuple[Array, Carry]:
+        """The outputs that `batch.keep` asks for and the final carry, all finite. `carry` is used up.
+
+        The timeout counts from `since`, a time.monotonic(), or from now.
+        """
+        now, steps = monotonic(), len(batch.steps)
+        deadline = (since or now) + (timeout_ms or self._settings.timeout_ms) / 1000
+        self._check_room(steps, deadline - now)
+        loop = asyncio.get_running_loop()
+        if steps <= self._lanes.short_steps:
+            job = Job(batch, carry, caller, now, deadline, loop.create_future())
+        else:
+            job = SlicedJob(batch, carry, caller, now, deadline, loop.create_future())
+            job.start(self._chain.output_size)
+        self._lanes.add(job)
+        self._charged_steps += min(steps, self._max_charge)
+        if not self._busy:
+            self._busy = True
+            loop.call_soon(self._step)  # after the other requests that this turn of the loop has read
+        await job.done
+        if job.suspect:
+            check_finite(self._chain, batch, job.outputs, job.carry)
+        return job.outputs, job.carry
+
+    def fail_all(self, message: str) -> None:
+        for job in list(self._lanes):
+            self._end(job, UnavailableError(message))
+
+    def _check_room(self, steps: int, seconds_left: float) -> None:
+        if self._lanes.count >= self._settings.max_queued_requests:
+            raise _overloaded("max_queued_requests")
+        if self._charged_steps >= self._max_queued_steps:
+            raise _overloaded("max_queued_work")
+        # A job that would expire part of the way through wastes the time that the next ones need.
+        if self._charged_steps > 4 * self._lanes.batch_steps:
+            ahead = self._lanes.steps_ahead(steps)
+            wait = (ahead + steps) * self._seconds_per_step
+            if ahead > 4 * steps and wait > 0.8 * seconds_left:
+                message = f"the queue ahead would take about {wait * 1000:.0f} ms, which leaves too little of timeout_ms"
+                raise UnavailableError(message, code="deadline_exceeded")
+
+    def _step(self) -> None:
+        pieces = self._next_pieces()
+        if not pieces:
+            self._busy = False
+            return
+        loop = asyncio.get_running_loop()
+        steps = sum([len(piece.batch.steps) for piece in pieces])
+        if steps > self._inline_steps:
+            running = loop.run_in_executor(self._executor, self._execute, pieces)
+            running.add_done_callback(partial(self._on_executed, pieces, steps, monotonic()))
+            self._sweeper = self._sweeper or loop.call_later(_SWEEP_SECONDS, self._sweep)
+            return
+        self._deliver(pieces, steps, self._execute(pieces))
+        self._busy = self._lanes.count > 0
+        if self._busy:
+            loop.call_soon(self._step)
+
+    def _next_pieces(self) -> list[Piece]:
+        now = monotonic()
+        while self._lanes.count:
+            pieces = self._lanes.cut([job for job in self._lanes.front() if not self._drop_if_unwanted(job, now)])
+            for job, _, _ in pieces:
+                if job.queued_at is not None:
+                    self._queue_wait.observe(now - job.queued_at)
+                    job.queued_at = None
+            if pieces:
+                return pieces
+        return []
+
+    def _execute(self, pieces: list[Piece]) -> _Outcome | Exception:
+        try:
+            _, batch, carry = pieces[0]
+            if len(pieces) > 1:
+                batch = Batch.join([piece.batch for piece in pieces])
+                carry = Carry.join([piece.carry for piece in pieces])
+            outputs = self._backend.advance(batch, carry)
+            return _Outcome(outputs, carry, first_non_finite(outputs) < 0 and first_non_finite(carry.states) < 0)
+        except MemoryError:
+            return UnavailableError("the server ran out of memory; retry shortly", code="overloaded")
+        except Exception as error:
+            return error
+
+    def _on_executed(
+        self, pieces: list[Piece], steps: int, started: float, running: "asyncio.Future[_Outcome | Exception]"
+    ) -> None:
+        if 2 * steps >= self._lanes.batch_steps:
+            self._seconds_per_step += ((monotonic() - started) / steps - self._seconds_per_step) / 16
+        if not running.cancelled():
+            self._deliver(pieces, steps, running.result())
+            self._step()
+
+    def _deliver(self, pieces: list[Piece], steps: int, outcome: _Outcome | Exception) -> None:
+        if isinstance(outcome, Exception):
+            for piece in pieces:
+                self._end(piece.job, outcome)
+            return
+        outputs, carry, finite = outcome
+        row = kept = finished = 0
+        for piece in pieces:
+            job, batch, _ = piece
+            next_row, next_kept = row + len(batch.lengths), kept + sum(batch.keep)
+            job.receive(piece, outputs[kept:next_kept], carry.rows(row, next_row))
+            job.suspect |= not finite
+            if job.steps_left == 0:
+                finished += len(job.batch.lengths)
+                self._end(job, None)
+            row, kept = next_row, next_kept
+        self._batches.inc()
+        self._batch_size.observe(row)
+        self._steps.inc(steps)
+        self._sequences.inc(finished)
+
+    def _sweep(self) -> None:
+        """Answers those whose time runs out while a batch holds the worker."""
+        now = monotonic()
+        for job in list(self._lanes):
+            self._drop_if_unwanted(job, now)
+        self._sweeper = asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep) if self._busy else None
+
+    def _drop_if_unwanted(self, job: Job, now: float) -> bool:
+        if job.caller.gone or job.done.cancelled():
+            self._end(job, Error("the caller has gone", code="disconnected"))
+        elif now > job.deadline:
+            message = "the request was not finished within its timeout_ms; raise it, or send less"
+            self._end(job, UnavailableError(message, code="deadline_exceeded"))
+        return job.ended
+
+    def _end(self, job: Job, error: Exception | None) -> None:
+        if job.ended:
+            return
+        job.ended = True
+        self._lanes.remove(job)
+        self._charged_steps -= min(len(job.batch.steps), self._max_charge)
+        if not job.done.cancelled():
+            job.done.set_exception(error) if error else job.done.set_result(None)
+
+
+def _overloaded(limit: str) -> UnavailableError:
+    return UnavailableError(f"the model's queue is full ({limit}); retry shortly", code="overloaded")

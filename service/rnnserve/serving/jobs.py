@@ -1,0 +1,95 @@
+"""A request in the queue, and how it is cut into pieces for batches."""
+
+import asyncio
+from collections import deque
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.tensors import Array
+from rnnserve.serving.limits import Caller
+
+
+class Job:
+    """Runs in one piece. When `done` resolves, `outputs` and `carry` are the answer."""
+
+    __slots__ = ("batch", "caller", "carry", "deadline", "done", "ended", "outputs", "queued_at", "steps_left", "suspect")
+
+    outputs: Array
+
+    def __init__(
+        self, batch: Batch, carry: Carry, caller: Caller, now: float, deadline: float, done: "asyncio.Future[None]"
+    ) -> None:
+        self.batch = batch
+        self.carry = carry
+        self.caller = caller
+        self.queued_at: float | None = now  # None once it has started
+        self.deadline = deadline
+        self.done = done
+        self.ended = False  # it has left the queue
+        self.steps_left = len(batch.steps)
+        self.suspect = False  # it shared a batch in which something overflowed
+
+    def receive(self, piece: "Piece", outputs: Array, carry: Carry) -> None:
+        self.outputs, self.carry, self.steps_left = outputs, carry, 0
+
+
+class Piece(NamedTuple):
+    job: Job
+    batch: Batch
+    carry: Carry
+
+
+class SlicedJob(Job):
+    """Runs some steps of some rows at a time, earlier rows first."""
+
+    __slots__ = ("_ends", "_left", "_output_ends", "_running", "waiting_rows")
+
+    def start(self, output_size: int) -> None:
+        batch = self.batch
+        self.waiting_rows = deque(range(len(batch.lengths)))
+        self._running: list[int] = []
+        self._left = list(batch.lengths)
+        self._ends = list(accumulate(batch.lengths))
+        self._output_ends = list(accumulate(batch.keep))
+        self.outputs = np.empty((self._output_ends[-1], output_size), np.float32)
+
+    def take(self, budget: int, stride: int) -> Piece:
+        """Up to `stride` steps from each of the first rows, until `budget` steps are reached."""
+        batch, carry = self.batch, self.carry
+        rows = self._running = []
+        spans, lengths, keep = [], [], []
+        while self.waiting_rows and budget > 0:
+            row = self.waiting_rows.popleft()
+            left = self._left[row]
+            length = min(stride, left)
+            start = self._ends[row] - left
+            rows.append(row)
+            spans.append(slice(start, start + length))
+            lengths.append(length)
+            keep.append(max(0, min(length, batch.keep[row] - (left - length))))
+            budget -= length
+        steps = np.concatenate([batch.steps[span] for span in spans])
+        timespans = None if batch.timespans is None else np.concatenate([batch.timespans[span] for span in spans])
+        accumulators = None if carry.accumulators is None else carry.accumulators[rows]
+        own = Carry(carry.states[rows], [carry.positions[row] for row in rows], accumulators)
+        return Piece(self, Batch(steps, lengths, keep, timespans), own)
+
+    def receive(self, piece: Piece, outputs: Array, carry: Carry) -> None:
+        rows, start = self._running, 0
+        self.carry.states[rows] = carry.states
+        if self.carry.accumulators is not None:
+            self.carry.accumulators[rows] = carry.accumulators
+        for row, length, kept, position in zip(
+            rows, piece.batch.lengths, piece.batch.keep, carry.positions, strict=True
+        ):
+            self.carry.positions[row] = position
+            self._left[row] -= length
+            if kept:
+                end = self._output_ends[row] - self._left[row]
+                self.outputs[end - kept : end] = outputs[start : start + kept]
+                start += kept
+        self.steps_left -= len(piece.batch.steps)
+        self.waiting_rows.extendleft(row for row in reversed(rows) if self._left[row])

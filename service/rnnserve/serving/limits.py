@@ -1,0 +1,76 @@
+"""Bounds on what one request, and all requests together, may ask for."""
+
+from rnnserve.errors import InputError, UnavailableError
+from rnnserve.model.chain import Chain
+from rnnserve.serving.settings import MIB, Settings
+
+JSON_BYTES_PER_VALUE = 12
+
+
+def too_large(problem: str, settings: Settings, limit: str, advice: str, sequence: int | None = None) -> InputError:
+    message = f"{problem}, over the limit of {getattr(settings, limit):.0f} ({limit}); {advice}"
+    return InputError(message, code="too_large", sequence=sequence)
+
+
+def check_size(settings: Settings, chain: Chain, lengths: list[int], output_steps: str, bytes_per_value: int) -> int:
+    """Raises unless the request is within the limits. Returns about how many bytes serving it will take."""
+    count, steps = len(lengths), sum(lengths)
+    if count > settings.max_sequences:
+        raise too_large(f"the request has {count} sequences", settings, "max_sequences", "send fewer at a time")
+    if steps > settings.max_steps:
+        raise too_large(f"the request has {steps} steps", settings, "max_steps", "send it in parts")
+    if chain.runs_whole and (longest := max(lengths, default=0)) > settings.max_reversed_steps:
+        index = lengths.index(longest)
+        problem = f"sequence {index} has {longest} steps for a model that reads time backwards"
+        raise too_large(problem, settings, "max_reversed_steps", "send shorter windows", index)
+    if steps * chain.work_per_step > settings.max_request_work:
+        problem = f"the request needs {steps * chain.work_per_step} multiply-adds"
+        raise too_large(problem, settings, "max_request_work", "send it in parts")
+    rows = steps if output_steps == "all" and not chain.pooled else count * (output_steps != "none")
+    values = rows * chain.output_size + count * chain.state_size
+    if values * bytes_per_value > settings.max_reply_bytes:
+        problem = f"the reply would have about {values * bytes_per_value} bytes"
+        raise too_large(problem, settings, "max_reply_bytes", 'send it in parts, or ask for output_steps "last"')
+    return 4 * steps * chain.input_size + (4 + bytes_per_value) * values
+
+
+class ByteBudget:
+    """The bytes held across all requests. Used on the event loop only."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.held = 0
+        self._settings = settings
+        self._limit = settings.max_held_bytes
+        self._limit_for_large = self._limit - self._limit // 8  # so that large uploads cannot shut out small requests
+
+    def take(self, size: int, already_held: int) -> None:
+        own = already_held + size
+        limit = self._limit if own <= MIB else self._limit_for_large
+        if self.held + size > limit:
+            if own > limit:
+                problem = f"the request needs {own} bytes of memory, beside the eighth kept for small requests"
+                raise too_large(problem, self._settings, "max_held_bytes", "send it in parts")
+            raise UnavailableError(
+                f"the server is holding its limit of {self._limit} bytes of requests (max_held_bytes); retry shortly",
+                code="overloaded",
+            )
+        self.held += size
+
+
+class Caller:
+    """Whoever waits for an answer: holds a share of the budget until `release`, and may go away."""
+
+    __slots__ = ("_budget", "_held", "gone")
+
+    def __init__(self, budget: ByteBudget) -> None:
+        self._budget = budget
+        self._held = 0
+        self.gone = False  # once set, queued work is dropped
+
+    def hold(self, size: int) -> None:
+        self._budget.take(size, self._held)
+        self._held += size
+
+    def release(self) -> None:
+        self._budget.held -= self._held
+        self._held = 0

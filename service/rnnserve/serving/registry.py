@@ -1,0 +1,151 @@
+"""The models in service, and their reloading."""
+
+import asyncio
+import logging
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from rnnserve.backends.cpu import usable_cores
+from rnnserve.errors import LoadError, NotFoundError
+from rnnserve.formats.scan import find_models, model_name
+from rnnserve.loading import load
+from rnnserve.model.chain import Chain
+from rnnserve.model.request import prepare
+from rnnserve.runtime import Model
+from rnnserve.serving.batcher import Batcher
+from rnnserve.serving.metrics import Metrics
+from rnnserve.serving.settings import Settings
+
+logger = logging.getLogger("rnnserve")
+
+DEMOS = Path(__file__).parent.parent / "demos"
+
+
+@dataclass(frozen=True, eq=False)
+class Served:
+    """One version of a model. A request keeps the one that it began with, whatever is reloaded meanwhile."""
+
+    name: str
+    model: Model
+    chain: Chain
+    batcher: Batcher
+    readers: dict[object, Any] = field(default_factory=dict)  # the routes' request readers, made on first use
+
+
+class Registry:
+    def __init__(self, paths: Sequence[Path], settings: Settings, metrics: Metrics) -> None:
+        """Loads and warms every model, or raises LoadError."""
+        self.paths = list(paths)
+        self._settings, self._metrics = settings, metrics
+        self._threads = settings.threads or usable_cores()
+        self._executor = ThreadPoolExecutor(self._threads, "rnnserve-batch")
+        self._changing = asyncio.Lock()
+        self._unloaded: set[str] = set()
+        self.problems: dict[str, str] = {}  # by name: why its last load failed. For logs only: it holds paths
+        self.models: dict[str, Served] = {}
+        for name, path in self.scan().items():
+            self._install(name, self._load(path))
+
+    def get(self, name: str) -> Served:
+        served = self.models.get(name)
+        if served is None:
+            names = ", ".join(list(self.models)[:20]) or "none"
+            raise NotFoundError(f"there is no model {name[:200]!r}; this server has: {names}", code="model_not_found")
+        return served
+
+    def scan(self) -> dict[str, Path]:
+        """The models that the served paths hold now, by name. Reads the disk."""
+        empty = self._settings.demos_if_empty and all(map(_is_empty_folder, self.paths))
+        return {model_name(path): path for path in find_models([DEMOS] if empty or not self.paths else self.paths)}
+
+    def failure(self) -> str | None:
+        """Why this process can never serve again, if so."""
+        return next(filter(None, (served.model._backend.failure for served in self.models.values())), None)
+
+    async def reload(self) -> bool:
+        """Serve what the paths hold now. A model that cannot be read keeps its old version. True if all could."""
+        async with self._changing:
+            try:
+                found = await asyncio.to_thread(self.scan)
+            except LoadError as error:
+                logger.error("reload failed, and the loaded models stay: %s", error)
+                self._metrics.reloads.labels("failed").inc()
+                return False
+            outcomes = [await self._reload_one(name, path) for name, path in found.items() if name not in self._unloaded]
+            self.problems = {name: problem for name, problem in self.problems.items() if name in found}
+            # A broken manifest may have lost its `name`, so nothing counts as gone until everything loads.
+            if all(outcomes):
+                for name in self.models.keys() - found.keys():
+                    self._remove(name)
+            return all(outcomes)
+
+    async def load_one(self, name: str) -> None:
+        """Load or reload the model of this name under the served paths. Errors name no path."""
+        async with self._changing:
+            try:
+                path = (await asyncio.to_thread(self.scan)).get(name)
+            except LoadError as error:
+                logger.error("the served paths cannot be read: %s", error)
+                raise LoadError("the served paths cannot be read; the server's log says why") from None
+            if path is None:
+                raise NotFoundError(f"the served paths hold no model {name[:200]!r}", code="model_not_found")
+            if not await self._reload_one(name, path):
+                raise LoadError(f"model {name!r} could not be loaded, and nothing changed; the server's log says why")
+            self._unloaded.discard(name)
+
+    async def unload(self, name: str) -> None:
+        """Until `load_one`: reloads leave it out."""
+        async with self._changing:
+            if name in self.models:
+                self._unloaded.add(name)
+                self._remove(name)
+
+    async def _reload_one(self, name: str, path: Path) -> bool:
+        try:
+            model = await asyncio.to_thread(self._load, path)
+        except Exception as error:
+            kept = "its old version stays" if name in self.models else "it is not served"
+            logger.error("%s could not be loaded, so %s: %s", name, kept, error, exc_info=not isinstance(error, LoadError))
+            self.problems[name] = str(error)
+            self._metrics.reloads.labels("failed").inc()
+            return False
+        self._install(name, model)
+        self._metrics.reloads.labels("ok").inc()
+        return True
+
+    def _load(self, path: Path) -> Model:
+        settings = self._settings
+        model = load(path, settings.device, self._threads, strict=settings.strict)
+        chain = model._chain
+        step = np.zeros(1, np.int32) if chain.vocabulary_size else np.zeros((1, chain.input_size), np.float32)
+        model._backend.advance(*prepare(chain, step, [1]))  # so that the first request finds it warm
+        return model
+
+    def _install(self, name: str, model: Model) -> None:
+        chain, backend, old = model._chain, model._backend, self.models.get(name)
+        if old is not None and old.chain.fingerprint == chain.fingerprint and old.model.device == model.device:
+            old.model.assumptions = model.assumptions  # the same numbers: keep its queue
+        else:
+            batcher = Batcher(name, chain, backend, self._settings, self._threads, self._executor, self._metrics)
+            self.models[name] = Served(name, model, chain, batcher)
+            self._metrics.queued.labels(name).set_function(lambda: batcher.queued)
+        self.problems.pop(name, None)
+        kinds = " > ".join(layer.kind for layer in chain.layers)
+        logger.info("loaded %s on %s (%s), %s: %s", name, backend.device, backend.kernels, chain.fingerprint, kinds)
+
+    def _remove(self, name: str) -> None:
+        del self.models[name]
+        self._metrics.queued.remove(name)
+        logger.info("unloaded %s", name)
+
+
+def _is_empty_folder(path: Path) -> bool:
+    try:
+        return all(entry.name.startswith(".") or entry.name == "lost+found" for entry in path.iterdir())
+    except OSError:
+        return False

@@ -1,0 +1,36 @@
+"""Everything that one server process shares between its routes."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import TypeVar
+
+from rnnserve.serving.limits import ByteBudget
+from rnnserve.serving.metrics import Metrics
+from rnnserve.serving.registry import Registry
+from rnnserve.serving.settings import Settings
+
+T = TypeVar("T")
+
+INLINE_BYTES = 1 << 20  # reading or writing less than this takes about a millisecond, and stays on the event loop
+
+
+class Service:
+    def __init__(self, paths: Sequence[Path], settings: Settings) -> None:
+        self.settings = settings
+        self.metrics = Metrics()
+        self.budget = ByteBudget(settings)
+        self.metrics.held_bytes.set_function(lambda: self.budget.held)
+        self.registry = Registry(paths, settings, self.metrics)
+        self.draining = False  # set on SIGTERM: not ready, but still serving
+        self.closing = asyncio.Event()  # set after that: WebSockets should finish their chunk and close
+        self.websockets = 0  # how many are open; shutdown waits for none
+        self._codec_threads = ThreadPoolExecutor(2, "rnnserve-codec")
+
+    async def off_loop(self, function: Callable[..., T], *arguments: object) -> T:
+        """For work on more than INLINE_BYTES."""
+        return await asyncio.get_running_loop().run_in_executor(self._codec_threads, function, *arguments)
+
+    async def close(self) -> None:
+        """Called once, after the last request."""

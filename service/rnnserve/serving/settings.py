@@ -1,0 +1,90 @@
+"""Every setting of the server. Each is a flag of `rnnserve serve` and an RNNSERVE_* variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+MIB = 1 << 20
+
+Count = Annotated[int, Field(ge=1, le=2**62)]
+Amount = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+
+
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(
+        env_prefix="RNNSERVE_", env_ignore_empty=True, frozen=True, use_attribute_docstrings=True
+    )
+
+    host: str = "127.0.0.1"
+    """The address to listen on; 0.0.0.0 is all of them."""
+    port: Annotated[int, Field(ge=0, le=65535)] = 8000
+    """The port to listen on; 0 picks a free one."""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N. auto is the GPU whenever one works."""
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Threads for the CPU kernels; all usable cores if not given."""
+    strict: bool = False
+    """Refuse a model with assumptions that no example confirms."""
+    demos_if_empty: bool = False
+    """Serve the demos when every PATH is an empty folder."""
+    watch: bool = False
+    """Reload models when their files change."""
+    repository_control: bool = False
+    """Allow loading and unloading through the /v2/repository routes."""
+
+    api_key_file: Path | None = None
+    """A file with the key that clients must send. The key itself may be given as RNNSERVE_API_KEY instead."""
+    tls_cert: Path | None = None
+    """A PEM certificate chain, to serve HTTPS."""
+    tls_key: Path | None = None
+    """The certificate's private key, if it is in a file of its own."""
+
+    log_format: Literal["plain", "json"] = "plain"
+    """How log lines are written."""
+    access_log: bool = False
+    """Log every request."""
+
+    max_body_bytes: Count = 64 * MIB
+    """The largest request body, after decompression, and the largest WebSocket frame."""
+    max_sequences: Count = 4096
+    """The most sequences in a request."""
+    max_steps: Count = 2_000_000
+    """The most steps in a request, over all its sequences."""
+    max_reversed_steps: Count = 20_000
+    """The most steps in one sequence for a model with a reversed layer, which cannot run in slices."""
+    max_request_work: Amount = 2e12
+    """The most multiply-adds in a request: about a minute of one core."""
+    max_reply_bytes: Count = 256 * MIB
+    """The largest reply, judged before any work is done at 12 bytes a JSON number."""
+    max_queued_requests: Count = 4096
+    """The most requests that may wait for one model."""
+    max_queued_work: Amount = 1e11
+    """The most multiply-adds that may wait for one model; a request counts for at most an eighth of this."""
+    max_held_bytes: Count = 1024 * MIB
+    """The most bytes of bodies, arrays and replies held across all requests."""
+    max_connections: Count = 4096
+    """The most open connections, WebSockets included. Probes are answered beyond it."""
+    batch_work: Amount = 3e8
+    """The multiply-adds in a batch, for each thread: about 10 ms. Longer requests run in slices of this size."""
+
+    timeout_ms: Amount = 60_000
+    """The deadline of a request that gives none."""
+    transfer_timeout_s: Amount = 60
+    """The time a client has to send a request, and to read a reply."""
+    idle_timeout_s: Amount = 75
+    """The time an idle connection stays open; keep it above the proxy's."""
+    shutdown_delay_s: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
+    """After SIGTERM, the time to keep serving while not ready, so that a load balancer can notice."""
+    shutdown_timeout_s: Amount = 20
+    """After that, the time that accepted requests have to finish."""
+
+    stream_store: str | None = None
+    """A valkey:// or redis:// URL, to share streams between replicas; in memory if not given."""
+    stream_ttl_s: Amount = 3600
+    """The time after which an idle stream expires."""
+    max_streams: Count = 100_000
+    """The most open streams."""
+    max_stream_reply_bytes: Count = 64 << 10
+    """The most bytes that a stream keeps so as to answer a repeat of its last chunk."""
