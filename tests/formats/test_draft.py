@@ -28,7 +28,7 @@ def modules(text):
 def test_modules_are_ordered_by_how_their_widths_fit(file_order, expected):
     draft = draft_for(modules(file_order))
     assert [spec.prefix or spec.type for spec in draft.layers] == expected.split()
-    assert draft.left_out == ()
+    assert draft.caution() == ""
 
 
 def test_every_guess_is_listed():
@@ -46,6 +46,12 @@ def test_a_second_head_is_left_out_and_said_to_be():
     draft = draft_for(modules("gru:gru:3:8 price:linear:8:1 trend:linear:8:5"))
     assert [module.prefix for module in draft.left_out] == ["trend"]
     assert "the output does not depend on trend" in draft.unconfirmed
+
+
+def test_a_skip_connection_is_suspected_and_the_recurrent_layer_is_kept():
+    draft = draft_for(modules("fc1:linear:11:4 fc2:linear:4:2 gru:gru:3:8"))
+    assert [spec.prefix for spec in draft.layers] == ["gru"]
+    assert "no one chain has a place for fc1, fc2. Skip connections" in draft.caution()
 
 
 def test_the_first_module_that_cannot_be_served_is_named():

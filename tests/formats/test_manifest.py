@@ -52,6 +52,7 @@ def refusal(path):
         CLEAN.encode("utf-16"),
         CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
         CLEAN.replace("\n", "\r").encode(),
+        CLEAN.replace(" ", "\xa0").encode(),
         CLEAN.replace('type = "gru"', 'type = "GRU"').replace("leaky_relu", "LeakyReLU").encode(),
         CLEAN.replace('"fc"', '"fc."').encode(),
         CLEAN.replace("runs/", "runs\\").encode(),
@@ -151,6 +152,7 @@ def test_several_modules_with_no_manifest_are_refused_with_a_draft(tmp_path, net
         (["gru:gru"], 'exampel = "x"', "did you mean 'example'"),
         (["gru:gru"], "format = 2", "reads format 1"),
         (["gru:gru"], "atol = -1", "a number from 0"),
+        (["gru:gru"], 'name = ""', "`name` is empty"),
         (["gru:gru"], "name = 3", "`name` is 3; expected text"),
         (["gru:gru"], 'unconfirmed = "x"', "a list of texts"),
         (["gru:gru"], 'after = { type = "tanh" }', "must be a list"),
@@ -225,3 +227,13 @@ def test_any_value_in_any_place_loads_or_is_explained(tmp_path, net):
             assert error.__cause__ is None, "an unforeseen exception was caught"
 
     check()
+
+
+def test_a_file_that_describes_itself_takes_only_before_and_after(real_models, tmp_path):
+    weights = (real_models / "qqq_gru.keras").as_posix()
+    record = read_model(save_manifest(tmp_path, top='after = [{ type = "tanh" }]', weights=weights))
+    assert_is(record, *read_model(real_models / "qqq_gru.keras").chain.layers, function("tanh"))
+    for entry in ("gru", "tanh"):
+        assert "describes its own layers" in refusal(save_manifest(tmp_path, entry, weights=weights))
+    top = 'after = [{ type = "linear", from = "dense" }]'
+    assert "only layers with no tensors" in refusal(save_manifest(tmp_path, top=top, weights=weights))

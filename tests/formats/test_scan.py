@@ -1,7 +1,9 @@
 import logging
 from pathlib import Path
 
+import onnx
 import pytest
+from onnx import helper, numpy_helper
 
 from rnnserve.errors import LoadError
 from rnnserve.formats.loader import read_model
@@ -68,6 +70,7 @@ def test_a_broken_manifest_is_not_passed_over(tmp_path, save, content):
     with pytest.raises(LoadError, match=r"scaled\.toml"):
         read_model(weights)
     assert read_model(other).name == "subnet"
+    assert names(tmp_path) == ["scaled", "subnet"]
 
 
 def test_a_folder_with_a_model_toml_is_one_model_and_warns_of_the_others(tmp_path, save, caplog):
@@ -121,3 +124,14 @@ def test_the_files_of_a_model_are_known_before_it_can_be_loaded(tmp_path):
     assert model_files(manifest) == [manifest, tmp_path / "net.safetensors", tmp_path / "example.json"]
     manifest.write_text("[")
     assert model_files(tmp_path) == [manifest]
+
+
+def test_onnx_external_data_belongs_to_its_model(tmp_path, rng):
+    tensors = [numpy_helper.from_array(rng.normal(size=(1, 3, 3)).astype("float32"), name) for name in "WR"]
+    ends = [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in "XY"]
+    graph = helper.make_graph([helper.make_node("RNN", list("XWR"), ["Y"], hidden_size=3)], "net", ends[:1], ends[1:])
+    graph.initializer.extend(tensors)
+    path = tmp_path / "net.onnx"
+    onnx.save(helper.make_model(graph), path, save_as_external_data=True, location="data.bin", size_threshold=0)
+    assert find_models([tmp_path]) == [path]
+    assert read_model(path).files == (path, tmp_path / "data.bin")

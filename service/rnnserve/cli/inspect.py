@@ -41,7 +41,8 @@ def inspect(
         if is_manifest(model):
             _show_record(read_model(model))
         elif (draft := _show_weights(model)).unconfirmed:
-            typer.echo("\nWeights do not say the order of the modules or the functions between them. A draft:\n")
+            problem = "Weights do not say the order of the modules or the functions between them."
+            typer.echo(f"\n{problem}{draft.caution()} A draft:\n")
             typer.echo(indent(draft.text(model, model), "    "))
             typer.echo(f"Save it with: {write_command(model)}")
 
@@ -66,7 +67,7 @@ def _write_draft(weights: Path, output: Path | None) -> None:
             "already exists, and is never overwritten" if output.exists() else f"cannot be written ({error.strerror})"
         )
         raise LoadError(f"{output}: {problem}; choose another place with -o FILE") from None
-    typer.echo(f"\nWrote {output}:\n\n{indent(text, '    ')}")
+    typer.echo(f"\nWrote {output}.{draft.caution()}\n\n{indent(text, '    ')}")
     check = "Check the guesses, then serve" if draft.unconfirmed else "Serve"
     typer.echo(f"{check} it with: {shlex.join(['rnnserve', 'serve', str(output)])}")
 

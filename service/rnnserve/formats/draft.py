@@ -25,6 +25,16 @@ class Draft:
     unconfirmed: tuple[str, ...]
     left_out: tuple[Module, ...]  # those that fit nowhere in the chain
 
+    def caution(self) -> str:
+        """A sentence, with a space before it, if the modules do not look like one chain."""
+        if not self.left_out:
+            return ""
+        misfits = listed([_name(module) for module in self.left_out], 6)
+        return (
+            f" By shape, no one chain has a place for {misfits}. Skip connections, several heads and cells built by "
+            "hand from linears are not supported, though a manifest may leave out a head that you do not need."
+        )
+
     def text(self, weights: Path, destination: Path) -> str:
         relative = Path(os.path.relpath(weights.parent.resolve() / weights.name, destination.parent.resolve()))
         lines = [f"name = {_quoted(usable_name(default_name(weights)))}", f"weights = {_quoted(relative.as_posix())}"]
@@ -103,9 +113,12 @@ def _looks_pooled(order: Sequence[Module], last_recurrent: int) -> bool:
 
 
 def _best_order(modules: Sequence[Module]) -> tuple[Module, ...]:
-    """The longest chain whose widths fit. Among equals, one that ends in a linear, and then the file's order."""
-    orders = islice(_fitting_orders((), tuple(modules)), _MAX_ORDERS_TRIED)
-    return max(orders, key=lambda order: (len(order), order[-1].type == "linear"))
+    """Of the chains whose widths fit. Among equals, the first is nearest to the file's order."""
+
+    def merit(order: Sequence[Module]) -> tuple[int, int, bool]:
+        return sum(module.type in RECURRENT_TYPES for module in order), len(order), order[-1].type == "linear"
+
+    return max(islice(_fitting_orders((), tuple(modules)), _MAX_ORDERS_TRIED), key=merit)
 
 
 def _fitting_orders(start: tuple[Module, ...], rest: tuple[Module, ...]) -> Iterator[tuple[Module, ...]]:

@@ -99,11 +99,7 @@ def _middle(manifest: Manifest, source: Source, described: Built | None, path: P
 def _needs_layers(modules: Sequence[Module], weights: Path, path: Path) -> str:
     draft = draft_for(modules)
     problem = f"it holds {len(modules)} modules, and weights do not say their order or the functions between them."
-    if draft.left_out:
-        problem += (
-            f" By shape, {listed([module.prefix for module in draft.left_out])} fit nowhere in one chain. Skip "
-            "connections and several heads are not supported, but a manifest may leave a head out."
-        )
+    problem += draft.caution()
     text = indent(draft.text(weights, path), "    ")
     if is_manifest(path):
         return f"{problem} Add `layers` to the manifest. A draft:\n\n{text}"

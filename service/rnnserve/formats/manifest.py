@@ -19,6 +19,7 @@ MAX_ENTRIES = 1000
 _ENTRY_LISTS = ("before", "layers", "after")
 _PATH_LINE = re.compile(r'^[ \t]*(?:weights|example)[ \t]*=[ \t]*"[^"\n]*"', re.MULTILINE)
 _SEPARATOR = re.compile(r"\\\\|\\(?!u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})")
+_STRING_OR_NO_BREAK_SPACE = re.compile(r"""("[^"\n]*"|'[^'\n]*')|\xa0""")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ def read_manifest(path: Path) -> Manifest:
             raise unknown("key", key, known)
         fields[key] = _entries(key, value, known) if key in _ENTRY_LISTS else checked(key, value, readers[key])
     manifest = Manifest(**fields)
+    if manifest.name == "":
+        raise LoadError("`name` is empty; give one, or leave the line out")
     if manifest.layers == ():
         raise LoadError("`layers` is empty; list the layers, or leave it out for a file that describes itself")
     if manifest.weights is None and (
@@ -69,6 +72,8 @@ def read_table(path: Path) -> dict[str, Any]:
     content = read_text(path)
     # In "runs\best.pth" the backslash is a Windows separator, where TOML would see a backspace.
     content = _PATH_LINE.sub(lambda line: _SEPARATOR.sub("/", line[0]), content)
+    # Text pasted from a web page has no-break spaces, which look right and are not TOML.
+    content = _STRING_OR_NO_BREAK_SPACE.sub(lambda found: found[1] or " ", content)
     try:
         return tomllib.loads(content)
     except ValueError as error:

@@ -70,7 +70,7 @@ def model_name(path: Path) -> str:
     with suppress(LoadError, OSError):
         path = locate(path)
     name = _table(path).get("name")
-    return name.strip() if isinstance(name, str) else default_name(path)
+    return (name.strip() if isinstance(name, str) else "") or default_name(path)
 
 
 def model_files(path: Path) -> list[Path]:
@@ -123,6 +123,8 @@ def _scan(folder: Path) -> list[Path]:
     reasons = {entry: _why_skipped(entry) for entry in _visible_entries(folder)}
     models = [find_file(entry, MANIFEST_NAME) or entry for entry, reason in reasons.items() if reason is None]
     named = {_identity(file) for model in models if is_manifest(model) for file in model_files(model)[1:]}
+    for broken in [model for model in models if is_manifest(model) and _named(model, "weights") is None]:
+        named |= {_identity(model) for model in models if _names_weights(broken, model)}
     for entry, reason in reasons.items():
         if reason is not None and _identity(entry) not in named:
             logger.info("skipped %s: %s", entry, reason)

@@ -14,7 +14,7 @@ from rnnserve.formats.source import Module
 
 _REPARAMETRIZED = re.compile(r"(weight|bias)\w*_(orig|raw|g|v)|original\d*")
 _POSITIONAL_NAME = re.compile(r"(^|[._])(w?pe$|pos(ition\w*|enc\w*|emb\w*)?($|[._]))", re.IGNORECASE)
-_EMBEDDING_NAME = re.compile(r"emb|wte|lookup|token", re.IGNORECASE)
+_EMBEDDING_NAME = re.compile(r"emb|wte|lookup|token|encoder$", re.IGNORECASE)
 _STATE_NAME = re.compile(r"(^|[._])[hc]_?0$|init|state$|hidden$", re.IGNORECASE)
 _ELSEWHERE = "serve this model with a general runtime such as onnxruntime"
 _ATTENTION = f"attention looks at all steps at once, so it is not a chain of layers; {_ELSEWHERE}"
