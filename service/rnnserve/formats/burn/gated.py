@@ -1,0 +1,144 @@
+"""Burn's Gru, Lstm and Rnn, and their Bi forms."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.burn.activations import cell_functions
+from rnnserve.formats.burn.fields import bidirectional_constants, constants
+from rnnserve.formats.burn.options import Options
+from rnnserve.formats.burn.record import Node, Record
+from rnnserve.formats.burn.stepwise import check_bias, weight_and_bias
+from rnnserve.formats.burn.survey import is_bidirectional
+from rnnserve.model.cells import Cell, GruCell, LstmCell, RnnCell
+from rnnserve.model.layers import Direction, Recurrent
+
+_NOT_RECURRENT = (
+    "comes from Burn 0.16 or earlier, whose Gru was not recurrent, and is run as Burn ran it: every step starts from "
+    "zeros, and a state that is sent back changes nothing. State carry_state = true to run it as a true GRU, "
+    "or carry_state = false to keep this"
+)
+
+
+def gru(node: Node, options: Options, record: Record) -> list[Recurrent]:
+    return [_recurrent("gru", _gru_cell, node, options, record)]
+
+
+def lstm(node: Node, options: Options, record: Record) -> list[Recurrent]:
+    return [_recurrent("lstm", _lstm_cell, node, options, record)]
+
+
+def rnn(node: Node, options: Options, record: Record) -> list[Recurrent]:
+    return [_recurrent("rnn", _rnn_cell, node, options, record)]
+
+
+def _recurrent(
+    kind: str, make_cell: Callable[[Node, Options, Record], Cell], node: Node, options: Options, record: Record
+) -> Recurrent:
+    def whole(node: Node) -> Node:
+        """With the constants that a dotted record leaves out."""
+        absent = dict.fromkeys(constants(kind, record.release)) if record.dotted else {}
+        return replace(node, fields=absent | node.fields)
+
+    if not is_bidirectional(node.fields):
+        options.fixed("bidirectional", False, "the file has one direction")
+        node = whole(node)
+        reverse = _flag(node, options, record, "reverse")
+        return Recurrent(directions=(Direction(cell=make_cell(node, options, record), reverse=reverse),))
+
+    if not bidirectional_constants(kind, record.release) or not (record.dotted or "d_hidden" in node.fields):
+        sentence = "is not one of Burn's Bi modules, but is assumed to work like them; state bidirectional = true"
+        options.assume("bidirectional", True, sentence=sentence)
+    options.fixed("bidirectional", True, "the file has both directions")
+    options.fixed("reverse", False, "the file has both directions")
+    cells = {name: make_cell(whole(node.child(name)), options, record) for name in ("forward", "reverse")}
+    return Recurrent(directions=tuple(Direction(cell=cell, reverse=name == "reverse") for name, cell in cells.items()))
+
+
+def _gru_cell(node: Node, options: Options, record: Record) -> GruCell:
+    if "reset_after" in node.fields:
+        carry_state = options.fixed("carry_state", True, "the Gru has been recurrent since Burn 0.17")
+        reset_after = options.assume("reset_after", True, False)
+    elif carry_state := options.assume("carry_state", False, True, sentence=_NOT_RECURRENT):
+        reset_after = options.get("reset_after", False)
+    else:
+        reset_after = options.fixed("reset_after", False, "the Gru of Burn 0.16 and earlier has no such option")
+    gate, candidate = cell_functions(node, options, record, {"gate_activation": "sigmoid", "hidden_activation": "tanh"})
+    return GruCell(
+        **_shared(node, options, record, ("reset_gate", "update_gate", "new_gate")),
+        reset_after=reset_after,
+        carry_state=carry_state,
+        gate_activation=gate,
+        candidate_activation=candidate,
+    )
+
+
+def _lstm_cell(node: Node, options: Options, record: Record) -> LstmCell:
+    if record.release < 22:
+        input_forget = _flag(node, options, record, "input_forget")
+    elif node.has("forget_gate"):  # a file with no metadata may be from before the gate became an Option
+        input_forget = options.get("input_forget", False)
+    else:
+        input_forget = options.fixed("input_forget", True, "the file has no forget gate")
+    forget_gate = "input_gate" if input_forget and not node.has("forget_gate") else "forget_gate"  # then never read
+    defaults = {"gate_activation": "sigmoid", "cell_activation": "tanh", "hidden_activation": "tanh"}
+    gate, candidate, output = cell_functions(node, options, record, defaults)
+    return LstmCell(
+        **_shared(node, options, record, ("input_gate", forget_gate, "cell_gate", "output_gate")),
+        input_forget=input_forget,
+        gate_activation=gate,
+        candidate_activation=candidate,
+        output_activation=output,
+    )
+
+
+def _rnn_cell(node: Node, options: Options, record: Record) -> RnnCell:
+    (activation,) = cell_functions(node, options, record, {"hidden_activation": "tanh"})
+    return RnnCell(**_shared(node, options, record, ("gate",)), activation=activation)
+
+
+def _shared(node: Node, options: Options, record: Record, gates: tuple[str, ...]) -> dict[str, Any]:
+    """The fields that every gated cell has. `gates` is in the cell's order, not Burn's."""
+    first = node.child(gates[0]).child("input_transform")
+    check_bias(first, "bias", options)
+    transposed = _is_transposed(options, record)
+    hidden, inputs = weight_and_bias(first, transposed=transposed)[0].shape
+    fields: dict[str, Any] = {"state_clip": _clip(node, options, record)}
+    for side, width in (("input", inputs), ("hidden", hidden)):
+        pairs = [
+            weight_and_bias(node.child(gate).child(f"{side}_transform"), width, hidden, transposed) for gate in gates
+        ]
+        fields[f"{side}_weight"], fields[f"{side}_bias"] = map(np.stack, zip(*pairs, strict=True))
+    return fields
+
+
+def _is_transposed(options: Options, record: Record) -> bool:
+    if record.transposed is not None:
+        options.fixed("layout", "col" if record.transposed else "row", "the file shows otherwise")
+        return record.transposed
+    sentence = (
+        'is assumed to have Burn\'s own layout = "row", which its square weights do not show; '
+        'state layout = "col" if it was saved with BurnToPyTorchAdapter'
+    )
+    return bool(options.choice("layout", "row", "col", sentence=sentence) == "col")
+
+
+def _flag(node: Node, options: Options, record: Record, name: str) -> bool:
+    if name in node.fields:
+        return bool(options.assume(name, False, True))
+    return bool(options.fixed(name, False, f"this module of Burn 0.{record.release} has no such option"))
+
+
+def _clip(node: Node, options: Options, record: Record) -> float | None:
+    """In a manifest, 0 is no clip."""
+    is_set = node.fields.get("clip_is_set")
+    if "clip" not in node.fields or is_set is False:
+        options.fixed("clip", 0.0, "the module that was saved has no clip")
+        return None
+    if is_set and not options.get("clip"):
+        raise LoadError("the file shows that it has a clip, but not its value; state clip")
+    sentence = "is assumed to have no clip, which Burn does not save; state clip in the manifest, or clip = 0 for none"
+    return options.assume("clip", 0.0, sentence=sentence) or None

@@ -1,0 +1,35 @@
+"""From one manifest entry and its modules to layers."""
+
+from collections.abc import Callable, Sequence
+
+from rnnserve.formats.burn import gated, ncps, stepwise
+from rnnserve.formats.burn.options import Options
+from rnnserve.formats.burn.record import Node, Record
+from rnnserve.formats.source import Built, LayerSpec
+from rnnserve.model.layers import Layer
+
+HOLDS_NOTHING = (
+    "it holds no tensors. Burn saves nothing of a PositionalEncoding, so serve one from a manifest of two lines, "
+    'with its d_model as the size:\n\n    name = "positions"\n'
+    '    layers = [{ type = "positional_encoding", size = 512, max_sequence_size = 5000, max_timescale = 10000 }]'
+)
+
+_LOWERINGS: dict[str, Callable[[Node, Options, Record], Sequence[Layer]]] = {
+    "gru": gated.gru,
+    "lstm": gated.lstm,
+    "rnn": gated.rnn,
+    "cfc": ncps.cfc,
+    "linear": stepwise.linear,
+    "embedding": stepwise.embedding,
+    "layer_norm": stepwise.layer_norm,
+    "batch_norm": stepwise.batch_norm,
+}
+
+
+def lower(spec: LayerSpec, nodes: Sequence[Node], record: Record, subject: str) -> Built:
+    """`subject` is what assumptions call the entry."""
+    options = Options(spec.settings, subject)
+    options.get("batch_first")  # it only orders a Rust caller's axes, and a request is always a list of sequences
+    layers = tuple(layer for node in nodes for layer in _LOWERINGS[spec.type](node, options, record))
+    options.refuse_unread()
+    return Built(layers, tuple(options.assumptions))

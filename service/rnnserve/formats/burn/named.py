@@ -1,0 +1,132 @@
+"""A record with field names: a manifest entry's `from` is a dotted path into it."""
+
+from dataclasses import replace
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.burn.lowering import HOLDS_NOTHING, lower
+from rnnserve.formats.burn.record import Node, Record, Tensor
+from rnnserve.formats.burn.survey import REFUSALS, modules_under, tensors_under
+from rnnserve.formats.entries import RECURRENT_TYPES
+from rnnserve.formats.messages import listed
+from rnnserve.formats.source import Assumption, Built, LayerSpec, Module, Source
+from rnnserve.model.layers import PositionalEncoding, Recurrent
+
+
+class NamedSource(Source):
+    def __init__(self, record: Record) -> None:
+        self.tool = record.tool
+        self.record = record
+        self._root = Node("", record.tree)
+        self._modules = list(modules_under(self._root, record.dotted))
+        self._taken: set[str] = set()
+
+    def modules(self) -> list[Module]:
+        if not any(True for _ in tensors_under(self._root)):
+            raise LoadError(HOLDS_NOTHING)
+        return [self._describe(node, kind) for node, kind in self._modules]
+
+    def build(self, spec: LayerSpec) -> Built:
+        if spec.type == "positional_encoding":
+            return Built((self._stored_table(spec),))
+        nodes, guesses = self._next_of_type(spec) if spec.prefix is None else (self._named(spec, spec.prefix), ())
+        self._taken.update(node.path for node in nodes)
+        starts = {name: spec.settings[name] for name in ("initial_hidden", "initial_cell") if name in spec.settings}
+        rest = replace(spec, settings={name: value for name, value in spec.settings.items() if name not in starts})
+        path = spec.prefix if spec.prefix is not None else nodes[0].path
+        built = lower(rest, nodes, self.record, f'{spec.type} "{path}"' if path else f"the {spec.type}")
+        for name, key in starts.items():
+            built = _with_initial_state(built, name, key, self._tensor(key))
+        return replace(built, assumptions=built.assumptions + guesses)
+
+    def finish(self) -> list[str]:
+        return [path for path, _ in tensors_under(self._root) if path not in self._root.used]
+
+    def _describe(self, node: Node, kind: str) -> Module:
+        parameters = sum(tensor.size for _, tensor in tensors_under(node))
+        if kind in REFUSALS:
+            return Module(node.path, kind, None, None, parameters, REFUSALS[kind])
+        try:
+            layers = lower(LayerSpec(kind), [Node(node.path, node.fields)], self.record, kind).layers
+        except LoadError as error:
+            return Module(node.path, kind, None, None, parameters, str(error))
+        return Module(node.path, kind, layers[0].input_size, layers[-1].output_size, parameters)
+
+    def _fits(self, node: Node, kind: str, wanted: str) -> bool:
+        lone_matrix = self.record.dotted and node.fields.keys() == {"weight"}
+        return kind == wanted or (lone_matrix and {kind, wanted} == {"linear", "embedding"})
+
+    def _contents(self) -> str:
+        return listed([f'{kind} "{node.path}"' for node, kind in self._modules]) or "no module"
+
+    def _next_of_type(self, spec: LayerSpec) -> tuple[list[Node], tuple[Assumption, ...]]:
+        free = [
+            node for node, kind in self._modules if node.path not in self._taken and self._fits(node, kind, spec.type)
+        ]
+        if not free:
+            raise LoadError(f"there is no {spec.type} left for this entry; the file holds {self._contents()}")
+        sentence = f'a {spec.type} with no `from` is taken to be "{free[0].path}", the next in the file; state `from`'
+        return free[:1], (Assumption(sentence),) * (len(free) > 1)
+
+    def _named(self, spec: LayerSpec, prefix: str) -> list[Node]:
+        """The module at `prefix`, or in a wrapper there; or every recurrent layer of a Vec, in order."""
+        under = [pair for pair in self._modules if not prefix or f"{pair[0].path}.".startswith(f"{prefix}.")]
+        if not under:  # perhaps a part of a module, such as one direction
+            parent, _, name = prefix.rpartition(".")
+            holder = self._node(parent)
+            if holder is not None and isinstance(holder.fields.get(name), dict):
+                under = list(modules_under(holder.child(name), self.record.dotted))
+        if not under:
+            raise LoadError(f"the file has no module there; it holds {self._contents()}")
+        if all(self._fits(node, kind, spec.type) for node, kind in under):
+            if len(under) == 1:
+                return [under[0][0]]
+            by_index = {node.path.removeprefix(prefix).lstrip("."): node for node, _ in under}
+            if spec.type in RECURRENT_TYPES and by_index.keys() == set(map(str, range(len(under)))):
+                return [by_index[str(index)] for index in range(len(under))]
+        found = listed([f'{kind} "{node.path}"' for node, kind in under])
+        raise LoadError(f"what the file has there is not one {spec.type} but {found}; correct `type` or `from`")
+
+    def _node(self, path: str) -> Node | None:
+        node = self._root
+        for name in path.split(".") if path else ():
+            if not isinstance(node.fields.get(name), dict):
+                return None
+            node = node.child(name)
+        return node
+
+    def _tensor(self, key: str) -> Tensor:
+        parent, _, name = key.rpartition(".")
+        return (self._node(parent) or Node(parent, {})).tensor(name)
+
+    def _stored_table(self, spec: LayerSpec) -> PositionalEncoding:
+        key = spec.prefix or ""
+        node = self._node(key)
+        if node is not None and "sinusoids" in node.fields:
+            raise LoadError("Burn does not save this table, so rnnserve computes it; remove `from`")
+        table = self._tensor(key) if node is None else node.tensor("weight")  # a Param, or an Embedding of positions
+        length, size = table.size // table.shape[-1], table.shape[-1]
+        limit = spec.settings.get("max_sequence_size", length)
+        if length not in table.shape[:-1] or limit > length or spec.settings.get("size", size) != size:
+            raise LoadError(f"it has shape {list(table.shape)}; expected [max_sequence_size or more, size]")
+        if "max_timescale" in spec.settings:
+            raise LoadError("a stored table has no use for max_timescale; remove it")
+        return PositionalEncoding(size=size, max_sequence_size=limit, stored_table=table.reshape(length, size)[:limit])
+
+
+def _with_initial_state(built: Built, name: str, key: str, state: Tensor) -> Built:
+    """`state` holds one vector for each layer and direction, in order."""
+    needed = sum(layer.hidden_size for layer in built.layers if isinstance(layer, Recurrent))
+    if state.size != needed:
+        raise LoadError(f"{name} {key!r} has shape {list(state.shape)}; expected {needed} values in all")
+    layers, rest = list(built.layers), state.reshape(-1)
+    for index, layer in enumerate(layers):
+        if isinstance(layer, Recurrent):
+            directions = []
+            for direction in layer.directions:
+                if not getattr(direction.cell, "carry_state", True):
+                    raise LoadError(f"this Gru starts every step from zeros, so {name} needs carry_state = true")
+                size = direction.cell.hidden_size
+                directions.append(replace(direction, **{name: rest[:size]}))  # type: ignore[arg-type]
+                rest = rest[size:]
+            layers[index] = Recurrent(directions=tuple(directions))
+    return replace(built, layers=tuple(layers))

@@ -1,0 +1,170 @@
+"""A .bin record. Each manifest entry says what comes next, and is parsed into the tree that a .mpk would hold."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.burn.bincode import Cursor, MismatchError
+from rnnserve.formats.burn.fields import GATES, activation_variants, bidirectional_constants, constants
+from rnnserve.formats.burn.lowering import HOLDS_NOTHING, lower
+from rnnserve.formats.burn.record import Node, Record, Tree
+from rnnserve.formats.messages import listed
+from rnnserve.formats.source import Assumption, Built, LayerSpec, Module, Source
+
+_ORDER_ADVICE = (
+    "A .bin has no names, so `layers` must list every module with weights, one entry each, in the order of the Rust "
+    "struct's fields, with bidirectional = true for a Bi module. Otherwise save it with NamedMpkFileRecorder"
+)
+_MAX_SURVEYED = 1000
+_CELL_CONSTANTS = 4  # before a CfCCell's tensors
+
+
+class NamelessSource(Source):
+    def __init__(self, cursor: Cursor) -> None:
+        self.tool = f"Burn 0.{cursor.release} .bin record"
+        self._cursor = cursor
+        self._record = Record({}, cursor.release, self.tool)
+
+    def modules(self) -> list[Module]:
+        shapes = self._remaining_shapes()
+        if not shapes:
+            raise LoadError(HOLDS_NOTHING)
+        raise LoadError(
+            f"a {self.tool} has no names, so it needs a manifest beside it that lists its modules in the order of the "
+            'Rust struct\'s fields, such as: weights = "FILE.bin" and layers = [{ type = "gru" }, { type = "linear" }]'
+            f". Its tensors have the shapes {listed(shapes, 40)}"
+        )
+
+    def build(self, spec: LayerSpec) -> Built:
+        if spec.settings.keys() & {"initial_hidden", "initial_cell"} or spec.type == "positional_encoding":
+            raise LoadError("a .bin has no names to find a lone tensor by; save it with NamedMpkFileRecorder")
+        filler = self._cursor.skip_filler()
+        place = f"byte {self._cursor.at}"
+        try:
+            fields = self._module(spec, filler)
+        except MismatchError as error:
+            raise LoadError(f"what comes next is not a {spec.type}: {error}. {_ORDER_ADVICE}") from None
+        built = lower(spec, [Node("", fields)], self._record, f"the {spec.type} at {place}")
+        if not spec.prefix:
+            return built
+        sentence = "a .bin has no names, so `layers` is taken to be in the order of the struct's fields; remove `from`"
+        return replace(built, assumptions=(*built.assumptions, Assumption(sentence)))
+
+    def finish(self) -> list[str]:
+        if shapes := self._remaining_shapes():
+            raise LoadError(f"the layers end before the file does, at tensors of {listed(shapes)}. {_ORDER_ADVICE}")
+        return []
+
+    def _remaining_shapes(self) -> list[str]:
+        shapes: list[str] = []
+        self._cursor.skip_filler()
+        while not self._cursor.at_end and len(shapes) < _MAX_SURVEYED:
+            shapes.append(str(list(self._cursor.param().shape)))
+            self._cursor.skip_filler()
+        return shapes
+
+    def _module(self, spec: LayerSpec, filler: bytes) -> Tree:
+        cursor = self._cursor
+        match spec.type:
+            case "linear":
+                return self._linear()
+            case "embedding":
+                return {"weight": cursor.param()}
+            case "layer_norm":
+                fields = {"gamma": cursor.param()}
+                if cursor.release < 20 or cursor.is_some():
+                    fields["beta"] = cursor.param()
+                cursor.nil()
+                return fields
+            case "batch_norm":
+                fields = {name: cursor.param() for name in ("gamma", "beta", "running_mean", "running_var")}
+                cursor.nil(2)
+                return fields
+            case "cfc":
+                return self._wired_cfc(filler) or self._dense_cfc(spec)
+        return self._recurrent(spec.type, spec.settings.get("bidirectional"))
+
+    def _linear(self) -> Tree:
+        return {"weight": self._cursor.param(), "bias": self._cursor.param() if self._cursor.is_some() else None}
+
+    def _recurrent(self, kind: str, bidirectional: bool | None) -> Tree:
+        forward = self._direction(kind)
+        if bidirectional:
+            return self._with_reverse(kind, forward)
+        # A twin that cannot read this one's output can only be the other direction.
+        end, shape = self._cursor.at, _input_shape(kind, forward)
+        if bidirectional is None and len(set(shape)) > 1 and bidirectional_constants(kind, self._cursor.release):
+            with suppress(MismatchError):
+                both = self._with_reverse(kind, forward)
+                if _input_shape(kind, both["reverse"]) == shape:
+                    return both
+            self._cursor.at = end
+        return forward
+
+    def _with_reverse(self, kind: str, forward: Tree) -> Tree:
+        reverse, names = self._direction(kind), bidirectional_constants(kind, self._cursor.release)
+        self._cursor.nil(len(names))
+        return {"forward": forward, "reverse": reverse, **dict.fromkeys(names)}
+
+    def _direction(self, kind: str) -> Tree:
+        cursor = self._cursor
+        fields: Tree = {
+            gate: {"input_transform": self._linear(), "hidden_transform": self._linear()} for gate in GATES[kind]
+        }
+        for name in constants(kind, cursor.release):
+            fields[name] = None
+            if name.endswith("activation"):
+                fields[name] = {self._variant(): None}
+            elif name == "clip" and cursor.release <= 20:  # an Option of a constant, so it shows whether it is set
+                fields["clip_is_set"] = cursor.is_some()
+                cursor.nil(fields["clip_is_set"])
+            else:
+                cursor.nil()
+        return fields
+
+    def _variant(self) -> str:
+        index, variants = self._cursor.varint(), activation_variants(self._cursor.release)
+        if index >= len(variants):
+            raise MismatchError(f"expected an activation before byte {self._cursor.at}")
+        if variants[index] in ("PRelu", "SwiGlu"):
+            raise LoadError(f"an activation with weights, {variants[index]}, is not supported inside a cell")
+        self._cursor.nil()
+        return variants[index]
+
+    def _cfc_cell(self) -> Tree:
+        cursor = self._cursor
+        fields: Tree = {"ff1": self._linear()}
+        for name in ("ff2", "time_a", "time_b", "w_tau", "a"):
+            fields[name] = self._linear() if cursor.is_some() else None
+        return fields | {"sparsity_mask": cursor.param() if cursor.is_some() else None}
+
+    def _wired_cfc(self, filler: bytes) -> Tree | None:
+        """A WiredCfCCell is a Vec of cells, three constants, and a Vec of as many constants as cells."""
+        cursor, start = self._cursor, self._cursor.at
+        count = filler[-_CELL_CONSTANTS - 1] if len(filler) > _CELL_CONSTANTS else 0
+        with suppress(MismatchError):
+            cells = {}
+            for index in range(count):
+                cursor.nil(_CELL_CONSTANTS if index else 0)
+                cells[str(index)] = self._cfc_cell()
+            if cells and cursor.accept(bytes([0, 0, 0, count]) + bytes(count)):
+                return {"layers": cells, "motor_size": None}
+        cursor.at = start
+        return None
+
+    def _dense_cfc(self, spec: LayerSpec) -> Tree:
+        """The CfC layer is a plain cell, an optional projection, and constants that say if there is a projection."""
+        cursor, cell = self._cursor, self._cfc_cell()
+        if cell["ff2"] is None or cell["sparsity_mask"] is not None or spec.settings.get("mode") == "no_gate":
+            return cell
+        end = cursor.at
+        with suppress(MismatchError):
+            projection = self._linear() if cursor.is_some() else None
+            if cursor.accept(bytes(4) + (b"\0" if projection is None else b"\1\0") + b"\0"):
+                return {"cell": cell, "proj": projection, "return_sequences": None}
+        cursor.at = end
+        return cell
+
+
+def _input_shape(kind: str, direction: Tree) -> tuple[int, ...]:
+    return tuple(direction[GATES[kind][0]]["input_transform"]["weight"].shape)

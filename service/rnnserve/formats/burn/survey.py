@@ -1,0 +1,83 @@
+"""Nothing in a record names a module's type, so each is known by its fields."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from rnnserve.formats.burn.fields import GATES
+from rnnserve.formats.burn.record import Node, Tensor, Tree
+
+_NOT_SERVED = "it is not a layer that rnnserve runs; use a general runtime, or leave it out of the manifest"
+REFUSALS = dict.fromkeys(("convolution", "ltc", "other norm"), _NOT_SERVED)
+
+
+def modules_under(node: Node, dotted: bool) -> Iterator[tuple[Node, str]]:
+    if kind := kind_of(node, dotted):
+        yield node, kind
+        return
+    for name, value in node.fields.items():
+        if isinstance(value, dict):
+            yield from modules_under(node.child(name), dotted)
+
+
+def tensors_under(node: Node) -> Iterator[tuple[str, Tensor]]:
+    for name, value in node.fields.items():
+        if isinstance(value, dict):
+            yield from tensors_under(node.child(name))
+        elif isinstance(value, np.ndarray):
+            yield node.path_of(name), value
+
+
+def kind_of(node: Node, dotted: bool) -> str | None:
+    """A manifest type, or a key of REFUSALS."""
+    fields = node.fields
+    if is_bidirectional(fields):
+        return _gated_kind(fields["forward"])
+    if kind := _gated_kind(fields):
+        return kind
+    if _is_cfc_cell(fields) or is_cfc_layer(fields) or is_wired_cfc(fields):
+        return "cfc"
+    if "gleak" in fields:
+        return "ltc"
+    match _rank(fields.get("weight")), _rank(fields.get("gamma")):
+        case (1, _) | (_, 1) if "running_mean" in fields:
+            return "batch_norm"
+        case (1, _) | (_, 1):  # RmsNorm has no beta; GroupNorm and InstanceNorm count channels
+            return "layer_norm" if dotted or fields.keys() == {"gamma", "beta", "epsilon"} else "other norm"
+        case 2, _ if "bias" in fields:
+            return "linear"
+        case 2, _:  # where an absent bias leaves no trace, only the name hints
+            return "embedding" if not dotted or "emb" in node.path.lower() else "linear"
+        case int(rank), _ if rank > 2:
+            return "convolution"
+    return None
+
+
+def is_bidirectional(fields: Tree) -> bool:
+    kind = _gated_kind(fields.get("forward"))
+    return kind is not None and kind == _gated_kind(fields.get("reverse"))
+
+
+def is_cfc_layer(fields: Tree) -> bool:
+    return _is_cfc_cell(fields.get("cell")) and {"proj", "return_sequences"} <= fields.keys()
+
+
+def is_wired_cfc(fields: Tree) -> bool:
+    cells = fields.get("layers")
+    return "motor_size" in fields and isinstance(cells, dict) and _is_cfc_cell(cells.get("0"))
+
+
+def _is_cfc_cell(fields: object) -> bool:
+    return isinstance(fields, dict) and "ff1" in fields and ("time_a" in fields or "w_tau" in fields)
+
+
+def _gated_kind(fields: object) -> str | None:
+    if isinstance(fields, dict):
+        for kind, gates in GATES.items():
+            if any(isinstance(fields.get(gate), dict) and "input_transform" in fields[gate] for gate in gates):
+                return kind
+    return None
+
+
+def _rank(value: object) -> int | None:
+    return value.ndim if isinstance(value, np.ndarray) else None
