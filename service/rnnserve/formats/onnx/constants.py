@@ -1,0 +1,150 @@
+"""Operators that make constants and shapes, and arithmetic among those."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.misfit import MisfitError
+from rnnserve.formats.onnx.trace import Trace
+from rnnserve.formats.onnx.values import Data, Kind, Mark, Value, derived_kind
+
+# A dynamic batch size or length is followed through the graph as one of these primes. A shape that holds one names
+# that axis, and no window of steps that a real model has can be mistaken for the whole length.
+DYNAMIC_BATCH = Mark(is_time=False, size=1_000_003)
+DYNAMIC_TIME = Mark(is_time=True, size=1_000_033)
+
+_FLOAT_TYPES = {1: np.float32, 10: np.float16, 11: np.float64}  # by their numbers in TensorProto.DataType
+_INTEGER_TYPES = (6, 7)
+_BOOL = 9
+
+
+def _divide(a: Data, b: Data) -> Any:
+    return np.sign(a) * np.sign(b) * (np.abs(a) // np.abs(b)) if a.dtype.kind == "i" else a / b
+
+
+FOLDS: dict[str, tuple[int, Callable[..., Any]]] = {  # operator -> how many inputs, and what it computes
+    "Add": (2, np.add),
+    "Sub": (2, np.subtract),
+    "Mul": (2, np.multiply),
+    "Div": (2, _divide),
+    "Pow": (2, lambda a, b: np.power(a, b).astype(a.dtype)),
+    "Neg": (1, np.negative),
+    "Sqrt": (1, np.sqrt),
+    "Reciprocal": (1, np.reciprocal),
+    "Equal": (2, np.equal),
+    "Where": (3, np.where),
+}
+
+
+def fold(call: Call) -> Value:
+    count, function = FOLDS[call.node.operator]
+    values = [call[index] for index in range(count)]
+    if any(value.flows for value in values):
+        raise MisfitError("is read only where it computes a constant, but this one depends on the input")
+    call.trace.budget.spend(np.broadcast_shapes(*(value.data.shape for value in values)))
+    result = Value.plain(function(*(value.data for value in values)), derived_kind(*values))
+    marked = [value for value in values if any(value.marks)]
+    if not marked:
+        return result
+    if any(value.data.size > 1 for value in values if value is not marked[0]) or len(marked) > 1:
+        raise MisfitError("computes a constant that depends on the batch size or the length")
+    return Value(result.data, marked[0].with_rank(result.rank).marks, result.kind)
+
+
+def constant(call: Call) -> Value:
+    (value,) = call.node.attributes.values()
+    data = np.asarray(value() if callable(value) else value)
+    if data.dtype.kind not in "fib":
+        raise ValueError("its value is not a number")
+    return Value.plain(data)
+
+
+def shape(call: Call) -> Value:
+    span = slice(call.node.get("start", 0), call.node.get("end", call[0].rank))
+    dynamic = any(mark.size in (DYNAMIC_BATCH.size, DYNAMIC_TIME.size) for axis in call[0].marks[span] for mark in axis)
+    return Value.plain(np.array(call[0].shape[span], np.int64), Kind.SIZES if dynamic else Kind.CONSTANT)
+
+
+def constant_of_shape(call: Call) -> Value:
+    value = call.node.attributes.get("value", lambda: np.zeros(1, np.float32))
+    return broadcast(call.trace, Value.plain(value().reshape(())), call[0].integers())
+
+
+def expand(call: Call) -> Value:
+    return broadcast(call.trace, call[0], call[1].integers())
+
+
+def broadcast(trace: Trace, value: Value, sizes: Sequence[int]) -> Value:
+    value = value.with_rank(len(sizes))
+    for axis, size in enumerate(sizes, value.rank - len(sizes)):
+        if size not in (1, value.shape[axis]):
+            if value.shape[axis] != 1:
+                raise ValueError(f"shape {list(value.shape)} does not broadcast to {list(sizes)}")
+            value = _repeat(trace, value, axis, size)
+    return value
+
+
+def tile(call: Call) -> Value:
+    value = call[0]
+    for axis, count in zip(range(value.rank), call[1].integers(), strict=True):
+        if count != 1:
+            value = _repeat(call.trace, value, axis, count)
+    return value
+
+
+def _repeat(trace: Trace, value: Value, axis: int, count: int) -> Value:
+    if value.flows or value.marks[axis]:
+        raise MisfitError("repeats a tensor that depends on the input, as a decoder or a mask does")
+    for mark in (DYNAMIC_BATCH, DYNAMIC_TIME):
+        if count == mark.size and value.shape[axis] == 1:
+            return value.with_marks(axis, mark)
+    trace.budget.spend([count, *value.data.shape], value.data.itemsize)
+    counts = [count if index == axis else 1 for index in range(value.rank)]
+    return Value(np.tile(value.data, counts), value.marks, value.kind)
+
+
+def arange(call: Call) -> Value:
+    (start,), (limit,), (delta,) = (call[index].integers() for index in range(3))
+    if (start, limit, delta) == (0, DYNAMIC_TIME.size, 1):
+        return Value(np.zeros(1, np.int64), ((DYNAMIC_TIME,),), Kind.POSITIONS)
+    if derived_kind(call[0], call[1], call[2]) is Kind.SIZES:
+        raise MisfitError("counts along the batch, or along a part of time")
+    call.trace.budget.spend([len(range(start, limit, delta))])
+    return Value.plain(np.arange(start, limit, delta))
+
+
+def reduce_product(call: Call) -> Value:
+    value, axes = call[0], call.integers(1, "axes")
+    if value.flows or any(value.marks):
+        raise MisfitError("multiplies values that depend on the input")
+    keep = bool(call.node.get("keepdims", 1))
+    return Value.plain(value.data.prod(tuple(axes) if axes else None, keepdims=keep), derived_kind(value))
+
+
+def cast(call: Call) -> Value:
+    value, to = call[0], call.node.get("to", 0)
+    if to not in (*_FLOAT_TYPES, *_INTEGER_TYPES, _BOOL) or (value.flows and to == _BOOL):
+        raise MisfitError(f"casts to ONNX type {to}, which no layer computes")
+    if value.flows:
+        return _cast_flow(call.trace, value, to in _INTEGER_TYPES)
+    if to in _FLOAT_TYPES:
+        # The stand-ins for dynamic sizes, and their product, are too large for the narrower types.
+        data = value.data.astype(np.float64 if value.kind is Kind.SIZES else _FLOAT_TYPES[to])
+    else:
+        data = value.data.astype(bool if to == _BOOL else np.int64)
+    return Value(data, value.marks, value.kind)
+
+
+def _cast_flow(trace: Trace, value: Value, integer: bool) -> Value:
+    stages = trace.stages_of(value.data)
+    if all(stage.integer == integer for stage in stages):
+        return value
+    # Keras takes tokens as floats. Any other cast to integers would round.
+    source = trace.read(value, integer=True)
+    if source.parent is not None:
+        raise MisfitError("converts between integers and floats, which only the graph's input may do")
+    stage = trace.add(source, None)
+    stage.integer = integer
+    return stage.like(value)

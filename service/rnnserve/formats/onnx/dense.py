@@ -1,0 +1,155 @@
+"""Operators that work across a step's features, or across time: linear layers, norms, softmax and pooling."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.misfit import LONGER_EXPORT, MisfitError, branch
+from rnnserve.formats.onnx.pointwise import per_feature
+from rnnserve.formats.onnx.trace import Stage
+from rnnserve.formats.onnx.values import Data, Value
+from rnnserve.model.layers import BatchNorm, LayerNorm, Linear, Pool, Softmax
+
+
+def _read_features(call: Call, axes: Iterable[int]) -> Stage:
+    """The stage that the node reads, given that it works across these axes of its first input."""
+    value = call[0]
+    stage = call.trace.read(value)
+    axes = [value.axis(axis) for axis in axes]
+    marks = [mark for axis in axes for mark in value.marks[axis]]
+    if marks:
+        raise MisfitError(f"works across {max(marks)}, where a layer works across the features of one step")
+    if prod(value.shape[axis] for axis in axes) != stage.width:
+        raise MisfitError("works on several groups of features, where a layer works on one vector a step")
+    return stage
+
+
+def _feature_vector(constant: Value, value: Value) -> Data:
+    numbers, time_axis = per_feature(constant, value)
+    if time_axis is not None:
+        raise MisfitError("has different weights for each step")
+    return numbers.ravel()
+
+
+def _matrix(call: Call) -> Data:
+    if call[1].flows and not all(stage.parent is None and stage.is_state for stage in call.trace.stages_of(call[1].data)):
+        raise branch() if call[0].flows else MisfitError("multiplies by a matrix from the left")
+    if any(call[1].marks):
+        raise MisfitError("has weights that depend on the batch size or the length")
+    return call[1].weights()
+
+
+def _linear(call: Call, weight: Data, bias: Value | None = None, bias_factor: float = 1.0) -> Value:
+    """`weight` is [O, I]."""
+    value, source = call[0], _read_features(call, [-1])
+    if weight.ndim != 2 or weight.shape[1] != source.width:
+        raise ValueError(f"its weights, of shape {list(call[1].shape)}, do not take {source.width} features")
+    call.trace.budget.spend(weight.shape, 4)
+    result = replace(value, data=np.zeros((*value.data.shape[:-1], len(weight)), np.int64))
+    terms = np.zeros(len(weight), np.float32) if bias is None else _feature_vector(bias, result) * bias_factor
+    return call.trace.add(source, Linear(weight=weight, bias=terms), len(weight)).like(result)
+
+
+def matmul(call: Call) -> Value:
+    weight = _matrix(call)
+    return _linear(call, weight[None]).squeezed([-1]) if weight.ndim == 1 else _linear(call, weight.T)
+
+
+def gemm(call: Call) -> Value:
+    node, weight = call.node, _matrix(call)
+    if node.get("transA", 0) or call[0].rank != 2:
+        raise MisfitError("transposes its input, or reads one that is not a matrix")
+    weight = (weight if node.get("transB", 0) else weight.T) * node.get("alpha", 1.0)
+    return _linear(call, weight, call.optional(2), node.get("beta", 1.0))
+
+
+def batch_norm(call: Call) -> Value:
+    if call.node.get("training_mode", 0) or any(call.node.outputs[1:]) or not call.node.get("spatial", 1):
+        raise MisfitError("normalises by the statistics of the batch", "call model.eval() before exporting")
+    source = _read_features(call, [1])
+    gain, bias, mean, variance = (call[index].weights() for index in range(1, 5))
+    layer = BatchNorm(gain=gain, bias=bias, mean=mean, variance=variance, eps=call.node.get("epsilon", 1e-5))
+    if layer.input_size != source.width:
+        raise ValueError(f"it has weights for {layer.input_size} features, but reads {source.width}")
+    return call.trace.add(source, layer).like(call[0])
+
+
+def layer_norm(call: Call) -> Value:
+    value = call[0]
+    source = _read_features(call, range(value.axis(call.node.get("axis", -1)), value.rank))
+    gain = _feature_vector(call[1], value)
+    bias = np.zeros_like(gain) if call.optional(2) is None else _feature_vector(call[2], value)
+    return call.trace.add(source, LayerNorm(gain=gain, bias=bias, eps=call.node.get("epsilon", 1e-5))).like(value)
+
+
+def spelled_layer_norm(call: Call) -> Value:
+    """The node that spellings.py makes. Its inputs: the tensor, an exponent and epsilon."""
+    source = _read_features(call, call.node.get_list("axes", int) or range(call[0].rank))
+    exponent, epsilon = call[1], call[2]
+    if exponent.flows or exponent.data.tolist() != 2 or epsilon.rank > call[0].rank or epsilon.data.size != 1:
+        raise MisfitError("is not quite a layer norm")
+    ones = np.ones(source.width, np.float32)
+    layer = LayerNorm(gain=ones, bias=np.zeros_like(ones), eps=float(epsilon.weights().item()))
+    return call.trace.add(source, layer).like(call[0])
+
+
+def softmax(call: Call) -> Value:
+    value = call[0]
+    if call.trace.opset >= 13:
+        source = _read_features(call, [call.node.get("axis", -1)])
+    else:
+        source = _read_features(call, range(value.axis(call.node.get("axis", 1)), value.rank))
+    if source.width == 1 and call.trace.time.size == 1:
+        raise MisfitError("works across an axis of size 1, which may stand for time", LONGER_EXPORT)
+    return call.trace.add(source, Softmax(log=call.node.operator == "LogSoftmax")).like(value)
+
+
+def reduce(call: Call) -> Value:
+    axes = call.integers(1, "axes")
+    if not axes and call.node.get("noop_with_empty_axes", 0):
+        return call[0]
+    axes = axes or list(range(call[0].rank))
+    result = _reduced(call, axes, call.node.operator.removeprefix("Reduce").lower())
+    return result if call.node.get("keepdims", 1) else result.squeezed(axes)
+
+
+def global_pool(call: Call) -> Value:
+    return _reduced(call, range(2, call[0].rank), "max" if call.node.operator == "GlobalMaxPool" else "mean")
+
+
+def window_pool(call: Call) -> Value:
+    """Exporters write an adaptive pooling as one window of the length they were given."""
+    node, value = call.node, call[0]
+    padded = any(node.get_list("pads", int) or []) or node.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
+    spaced = any(gap != 1 for gap in node.get_list("dilations", int) or [])
+    if padded or spaced or node.get_list("kernel_shape", int) != list(value.shape[2:]):
+        raise MisfitError("pools over windows, where a chain pools over all steps")
+    return _reduced(call, range(2, value.rank), "max" if node.operator == "MaxPool" else "mean")
+
+
+def _reduced(call: Call, indices: Iterable[int], method: str) -> Value:
+    """The axes stay, with size 1 and no mark."""
+    trace, value = call.trace, call[0]
+    axes = sorted({value.axis(index) for index in indices})
+    marks = [mark for axis in axes for mark in value.marks[axis]]
+    count = prod(value.data.shape[axis] for axis in axes)
+    source = trace.read(value)
+    result = source.like(value)
+    if trace.time.size == 1 and not source.pooled and count == 1 and not any(mark.is_time for mark in marks):
+        raise MisfitError("reduces an axis of size 1, which may stand for time", LONGER_EXPORT)
+    if not marks and count == 1:
+        return result
+    if not marks and method != "max":  # across directions
+        features = np.moveaxis(result.data - source.first, axes, range(len(axes))).reshape(count, -1)
+        mixed = trace.mix(source, features, [1 / count if method == "mean" else 1.0] * count)
+        return mixed.like(replace(value, data=value.data.min(tuple(axes), keepdims=True)))
+    if any(not mark.is_time for mark in marks):
+        raise MisfitError("reduces over the batch", "if it should reduce over time, check batch_first and export again")
+    if count > 1 or method == "sum":
+        raise MisfitError("is not a mean or a maximum over time alone")
+    for axis in axes:
+        result = result.with_marks(axis)
+    return trace.pool(source, Pool(method="max" if method == "max" else "mean")).like(result)

@@ -1,0 +1,119 @@
+"""Which input of a graph holds the sequences, and what its axes may mean. A file states neither."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from math import prod
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.onnx.constants import DYNAMIC_BATCH, DYNAMIC_TIME
+from rnnserve.formats.onnx.graph import RECURRENT_OPERATORS, Graph, Node
+from rnnserve.formats.onnx.misfit import STORE_WEIGHTS, MisfitError
+from rnnserve.formats.onnx.recurrent import INITIAL_C, INITIAL_H, SEQUENCE_LENS, R, W, X
+from rnnserve.formats.onnx.trace import Trace
+from rnnserve.formats.onnx.values import Kind, Mark, Value
+
+Shape = tuple[int | None, ...]
+_MAX_SEQUENCE_RANK = 5
+
+
+@dataclass(frozen=True)
+class Reading:
+    """One way to read the input that holds the sequences. A batch or a time with no axis has size 1."""
+
+    name: str
+    shape: Shape
+    batch_axis: int | None
+    time_axis: int | None
+
+    def mark(self, dynamic: Mark) -> Mark:
+        axis = self.time_axis if dynamic.is_time else self.batch_axis
+        return dynamic._replace(size=1 if axis is None else self.shape[axis] or dynamic.size)
+
+
+class Inputs:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._shapes = {name: entry.shape for name, entry in graph.inputs.items()}
+        nodes = [node for node in graph.nodes if node.operator in RECURRENT_OPERATORS]
+        for node in nodes:
+            if any(name in graph.inputs for name in node.inputs[W : R + 1]):
+                raise LoadError(f"{node} takes its weights as inputs of the graph; {STORE_WEIGHTS}")
+            self._complete_shapes(node)
+        self.first_recurrent = nodes[0]
+        self.sequence = self._feeding(nodes[0].inputs[:1])
+        if self.sequence is None:
+            raise LoadError(f"{nodes[0]} does not read any input of the graph; export the model again")
+        states = [name for node in nodes for name in node.inputs[INITIAL_H : INITIAL_C + 1]]
+        self.takes_state = self._feeding(states) is not None
+
+    def readings(self) -> Iterator[Reading]:
+        """The usual ones first."""
+        name = self.sequence
+        assert name is not None
+        shape = self._shapes[name]
+        if shape is None or len(shape) > _MAX_SEQUENCE_RANK or shape.count(None) > 2:
+            raise LoadError(
+                f"input {name!r} does not state its width; export it with a shape such as [batch, time, 8], "
+                "where only the batch size and the length are dynamic"
+            )
+        axes = [*range(len(shape)), None, None]
+        pairs = sorted(dict.fromkeys(permutations(axes, 2)), key=lambda pair: [*sorted(map(_place, pair))[::-1]])
+        for pair in pairs:
+            if all(size is not None or axis in pair for axis, size in enumerate(shape)):
+                yield Reading(name, shape, *pair)
+
+    def value(self, trace: Trace, reading: Reading, name: str) -> Value:
+        shape, is_sequence = self._shapes[name], name == reading.name
+        if is_sequence:
+            marks = {reading.batch_axis: trace.batch, reading.time_axis: trace.time}
+        elif shape is None or shape.count(None) > 1:
+            raise MisfitError(f"reads a second input, {name!r}, which does not have the shape of a state")
+        else:
+            marks = {axis: trace.batch for axis, size in enumerate(shape) if size is None}
+        sizes = [1 if axis in marks or size is None else size for axis, size in enumerate(shape or ())]
+        stage = trace.add(None, None, prod(sizes))
+        stage.integer = self._graph.inputs[name].integer
+        if not is_sequence:
+            stage.is_state = True
+            stage.misfit = MisfitError(f"reads a second input, {name!r}, as something other than an initial state")
+        axes = tuple((marks[axis],) if axis in marks else () for axis in range(len(sizes)))
+        return Value(stage.ids.reshape(sizes), axes, Kind.FLOW)
+
+    def start(self, reading: Reading) -> Trace:
+        batch, time = reading.mark(DYNAMIC_BATCH), reading.mark(DYNAMIC_TIME)
+        return Trace(self._graph.opset, self._graph.budget, batch, time, self.takes_state)
+
+    def _feeding(self, names: Sequence[str]) -> str | None:
+        """The first input whose values, not only its shape, reach one of these tensors."""
+        makers = {name: node for node in self._graph.nodes for name in node.outputs if name}
+        pending, seen = list(reversed(names)), set()
+        while pending:
+            name = pending.pop()
+            if name in self._graph.inputs:
+                return name
+            if name in makers and makers[name] not in seen and makers[name].operator != "Shape":
+                seen.add(makers[name])
+                pending += reversed(makers[name].inputs)
+        return None
+
+    def _complete_shapes(self, node: Node) -> None:
+        """A graph written by hand may leave shapes out where the node's weights imply them."""
+        names = dict(enumerate(node.inputs))
+        if not all(names.get(index) in self._graph.tensors for index in (W, R)):
+            return
+        input_weight, hidden_weight = (self._graph.tensors[names[index]]() for index in (W, R))
+        if (input_weight.ndim, hidden_weight.ndim) != (3, 3) or not (input_weight.size and hidden_weight.size):
+            return
+        count, _, size = hidden_weight.shape
+        state = (None, count, size) if node.attributes.get("layout") else (count, None, size)
+        implied = {X: (None, None, input_weight.shape[2]), SEQUENCE_LENS: (None,), INITIAL_H: state, INITIAL_C: state}
+        for index, shape in implied.items():
+            if names.get(index) in self._shapes:
+                stated = self._shapes[names[index]] or shape
+                if len(stated) == len(shape):
+                    self._shapes[names[index]] = tuple(own or size for own, size in zip(stated, shape, strict=True))
+
+
+def _place(axis: int | None) -> int:
+    return _MAX_SEQUENCE_RANK if axis is None else axis

@@ -1,0 +1,119 @@
+"""Operators that only arrange a tensor's axes."""
+
+from collections import deque
+from collections.abc import Sequence
+from math import prod
+
+import numpy as np
+
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.misfit import MisfitError
+from rnnserve.formats.onnx.values import Kind, Mark, Value, derived_kind
+
+
+def identity(call: Call) -> Value:
+    return call[0]
+
+
+def dropout(call: Call) -> Value:
+    training = call.optional(2)
+    if training is not None and (training.flows or training.data.any()):
+        raise MisfitError("drops values at random", "call model.eval() before exporting")
+    return call[0]
+
+
+def transpose(call: Call) -> Value:
+    value = call[0]
+    order = call.node.get_list("perm", int) or list(reversed(range(value.rank)))
+    return Value(value.data.transpose(order), tuple(value.marks[axis] for axis in order), value.kind)
+
+
+def squeeze(call: Call) -> Value:
+    axes = call.integers(1, "axes")
+    return call[0].squeezed(axes or [axis for axis, size in enumerate(call[0].shape) if size == 1])
+
+
+def unsqueeze(call: Call) -> Value:
+    return call[0].unsqueezed(call.integers(1, "axes") or [])
+
+
+def flatten(call: Call) -> Value:
+    shape, axis = call[0].shape, call.node.get("axis", 1)
+    return _reshaped(call[0], [prod(shape[:axis]), prod(shape[axis:])])
+
+
+def reshape(call: Call) -> Value:
+    shape, sizes = call[0].shape, call[1].integers()
+    if not call.node.get("allowzero", 0):
+        sizes = [size or shape[axis] for axis, size in enumerate(sizes)]
+    if sizes.count(-1) == 1:
+        sizes[sizes.index(-1)] = prod(shape) // max(1, -prod(sizes))
+    if min(sizes, default=0) < 0 or prod(sizes) != prod(shape):
+        if any(call[0].long_marks):
+            raise MisfitError(
+                "reshapes the batch or time to a size of its own, as flattening all the steps into one vector does"
+            )
+        raise ValueError(f"shape {list(shape)} cannot become {sizes}")
+    return _reshaped(call[0], sizes)
+
+
+def _reshaped(value: Value, sizes: Sequence[int]) -> Value:
+    if not any(value.marks):
+        return Value.plain(value.data.reshape(sizes), value.kind)
+    if value.is_table:
+        raise MisfitError("reshapes a positional table", "store the table in the shape that it is added in")
+    marks = _place_long_marks(value, sizes)
+    _place_unit_marks(value, sizes, marks)
+    data = value.data.reshape([1 if on_axis else size for size, on_axis in zip(sizes, marks, strict=True)])
+    return Value(data, tuple(marks), value.kind)
+
+
+def _place_long_marks(value: Value, sizes: Sequence[int]) -> list[tuple[Mark, ...]]:
+    """Batch and time must each stay whole, on an axis that holds no features."""
+    pending: deque[tuple[Mark, int]] = deque()  # each mark, and how many entries the axes before it span
+    span = 1
+    for size, marks in zip(value.shape, value.long_marks, strict=True):
+        for index, mark in enumerate(marks):
+            pending.append((mark, span * prod(before.size for before in marks[:index])))
+        span *= size
+    placed, span = [], 1
+    for size in sizes:
+        taken = []
+        while pending and pending[0][1] < span * size:
+            taken.append(pending.popleft())
+        if taken and (taken[0][1] != span or prod(mark.size for mark, _ in taken) != size):
+            culprit = max(mark for mark, _ in taken)
+            raise MisfitError(f"mixes {culprit} with the features, as flattening all the steps into one vector does")
+        placed.append(tuple(mark for mark, _ in taken))
+        span *= size
+    return placed
+
+
+def _place_unit_marks(value: Value, sizes: Sequence[int], placed: list[tuple[Mark, ...]]) -> None:
+    """Sizes cannot tell axes of size 1 apart, so their marks keep their order, or are lost if no such axis is left."""
+    for axis, marks in enumerate(value.marks):
+        if value.shape[axis] == 1:
+            span = prod(value.shape[:axis])
+            fitting = [at for at, size in enumerate(sizes) if size == 1 and prod(sizes[:at]) == span]
+            for mark in marks if fitting else ():
+                placed[next((at for at in fitting if not placed[at]), fitting[-1])] += (mark,)
+
+
+def concatenate(call: Call) -> Value:
+    parts = [call[index] for index in range(len(call.inputs))]
+    first, trace = call[0], call.trace
+    axis = first.axis(call.node.get("axis", 0))
+    if any(part.flows != first.flows for part in parts):
+        raise MisfitError("joins a constant to what the input gives, as padding or a start token does")
+    for part in parts:
+        if part.long_marks[axis]:
+            raise MisfitError(f"joins tensors along {part.long_marks[axis][0]}")
+        if part.long_marks != first.long_marks:
+            raise MisfitError("joins tensors that do not run over the batch and time in the same way")
+    trace.budget.spend([sum(part.data.size for part in parts)])
+    data = np.concatenate([part.data for part in parts], axis)
+    if first.flows and not all(stage.is_state for stage in trace.stages_of(data)):
+        stage, indices = trace.locate(data)
+        data = indices + stage.first
+    joined = Value(data, first.marks, Kind.FLOW if first.flows else derived_kind(*parts))
+    return joined.with_marks(axis) if len(parts) > 1 else joined

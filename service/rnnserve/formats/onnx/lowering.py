@@ -1,0 +1,114 @@
+"""Lowers a graph to a chain by running it on what is known of each tensor, instead of on numbers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.graph import RECURRENT_OPERATORS, Graph, Node, needed_nodes
+from rnnserve.formats.onnx.inputs import Inputs, Reading
+from rnnserve.formats.onnx.misfit import LONGER_EXPORT, NATIVE_FILE, MisfitError, WrongAxesError, unknown_operator
+from rnnserve.formats.onnx.operators import OPERATORS
+from rnnserve.formats.onnx.outputs import chain_of
+from rnnserve.formats.onnx.spellings import join_layer_norms
+from rnnserve.formats.onnx.values import Value
+from rnnserve.formats.source import Assumption, Built
+
+MAX_CHAIN_NODES = 5000
+
+_ONE_STEP = Assumption(
+    "The ONNX file was exported for one step and takes no state, so it cannot show a positional table, or always "
+    f"whether the network pools over time; only the layers that it shows are served. To be sure, {LONGER_EXPORT}."
+)
+
+
+class _NodeError(Exception):
+    """A reading of the input got as far as this node."""
+
+    def __init__(self, node: Node, message: str, wrong_axes: bool = False) -> None:
+        super().__init__(message)
+        self.node, self.wrong_axes = node, wrong_axes
+
+
+def lower(graph: Graph) -> Built:
+    graph = replace(graph, nodes=needed_nodes(join_layer_norms(graph.nodes), graph.outputs))
+    _expect_recurrent_node(graph)
+    if len(graph.nodes) > MAX_CHAIN_NODES:
+        raise LoadError(f"the graph has over {MAX_CHAIN_NODES} nodes, far more than a chain of layers needs")
+    inputs = Inputs(graph)
+    # The first recurrent node says which axes are the batch and time, so only one reading gets past it.
+    failures = []
+    for reading in inputs.readings():
+        try:
+            with np.errstate(all="ignore"):  # the layers check that their numbers are finite
+                return _Run(graph, inputs, reading).to_chain()
+        except _NodeError as failure:
+            failures.append(failure.with_traceback(None))
+            if failure.node.number > inputs.first_recurrent.number:
+                break
+    raise LoadError(str(max(failures, key=lambda failure: (not failure.wrong_axes, failure.node.number))))
+
+
+def _expect_recurrent_node(graph: Graph) -> None:
+    if any(node.operator in RECURRENT_OPERATORS for node in graph.nodes):
+        return
+    unknown = [node for node in graph.nodes if node.operator not in OPERATORS]
+    if not unknown:
+        raise LoadError(
+            "the graph has no GRU, LSTM or RNN node, so it is not recurrent, or its steps were written out one by "
+            f"one; export a torch.nn.RNN with dynamo=False, use GRU or LSTM in place of their cells, or {NATIVE_FILE}"
+        )
+    # A loop is the recurrent layer itself, and what comes before it only prepares it.
+    first = next((node for node in unknown if node.operator in ("Loop", "Scan")), unknown[0])
+    others = list(dict.fromkeys(node.operator[:80] for node in unknown if node.operator != first.operator))[:5]
+    also = f" (these do not fit either: {', '.join(others)})" if others else ""
+    raise LoadError(f"{first} {unknown_operator(first)}{also}")
+
+
+class _Run:
+    def __init__(self, graph: Graph, inputs: Inputs, reading: Reading) -> None:
+        self._graph, self._inputs, self._reading = graph, inputs, reading
+        self._trace = inputs.start(reading)
+        self._values: dict[str, Value] = {}
+
+    def to_chain(self) -> Built:
+        for node in self._graph.nodes:
+            try:
+                self._run(node)
+            except MisfitError as misfit:
+                raise _NodeError(node, f"{misfit.culprit or node} {misfit}", isinstance(misfit, WrongAxesError)) from None
+            except LoadError as error:
+                raise _NodeError(node, f"{node}: {error}") from None
+            except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+                raise _NodeError(node, f"{node} is malformed: {str(error)[:300]}; export the model again") from None
+        layers = chain_of(self._trace, self._graph, self._values)
+        one_step = self._trace.time.size == 1 and not self._trace.takes_state
+        return Built(tuple(layers), (_ONE_STEP,) if one_step and len(self._graph.nodes) > 1 else ())
+
+    def _run(self, node: Node) -> None:
+        if node.operator not in OPERATORS:
+            raise unknown_operator(node)
+        reader, attributes = OPERATORS[node.operator]
+        unknown = sorted(node.attributes.keys() - attributes.split())
+        if unknown:
+            raise MisfitError(f"has the attribute {unknown[0][:80]!r}, which rnnserve does not know")
+        inputs = [self._value(name) if name else None for name in node.inputs]
+        for value in filter(None, inputs):
+            self._trace.budget.spend(value.data.shape, value.data.itemsize)  # for the time that reading it takes
+        results = reader(Call(self._trace, node, inputs))
+        for name, value in zip(node.outputs, results if isinstance(results, list) else [results], strict=False):
+            if name in self._values or name in self._graph.tensors or name in self._graph.inputs:
+                raise ValueError(f"the graph has two tensors named {name[:120]!r}")
+            if name:
+                self._values[name] = value
+
+    def _value(self, name: str) -> Value:
+        if name not in self._values:
+            if name in self._graph.tensors:
+                self._values[name] = Value.plain(self._graph.tensors[name]())
+            elif name in self._graph.inputs:
+                self._values[name] = self._inputs.value(self._trace, self._reading, name)
+            else:
+                raise MisfitError(f"reads {name[:120]!r}, which no earlier node gives as a layer's output")
+        return self._values[name]

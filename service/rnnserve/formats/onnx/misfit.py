@@ -1,0 +1,46 @@
+"""Why a node is not part of a chain, and what to do instead."""
+
+from rnnserve.formats.onnx.graph import Node
+
+CHAINS_ONLY = (
+    "rnnserve serves a chain of layers, so export the network without this part and compute it in the client, "
+    "or use a general ONNX runtime"
+)
+UNQUANTISED = "export the model with its float weights"
+STORE_WEIGHTS = "store the weights in the file as initializers (in PyTorch, export_params=True)"
+LONGER_EXPORT = "export it with a dynamic time axis, or for more than one step"
+NATIVE_FILE = "serve the .keras file or the PyTorch state dict instead"
+
+
+class MisfitError(Exception):
+    """`reason` continues a sentence that starts with the node: `culprit`, or else the one being read."""
+
+    def __init__(self, reason: str, advice: str = CHAINS_ONLY, culprit: Node | None = None) -> None:
+        super().__init__(f"{reason}; {advice}")
+        self.culprit = culprit
+
+
+class WrongAxesError(MisfitError):
+    """A recurrent node shows that the input's batch and time axes are not the ones being tried."""
+
+
+def branch() -> MisfitError:
+    return MisfitError("combines two branches of the network, as a skip connection, a gate or attention does")
+
+
+def unknown_operator(node: Node) -> MisfitError:
+    operator = node.operator.rpartition(".")[2]
+    if operator.startswith(("Conv", "FusedConv")) and "Integer" not in operator:
+        return MisfitError("is a convolution")
+    if "Attention" in operator:
+        return MisfitError("is attention")
+    if "uantize" in operator or "Integer" in operator or operator.startswith("QLinear"):
+        return MisfitError("is part of a quantised model", UNQUANTISED)
+    if operator in ("Loop", "Scan"):
+        return MisfitError("is a loop, which exporters write for a layer that has no ONNX operator", NATIVE_FILE)
+    if operator == "If":
+        return MisfitError(
+            "chooses between two graphs",
+            "export the network with no condition on its input (in PyTorch, squeeze(dim) can write one: index instead)",
+        )
+    return MisfitError("is not an operator that rnnserve reads")

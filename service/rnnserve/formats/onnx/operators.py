@@ -1,0 +1,63 @@
+"""Every operator that is read, with the attributes that its reader honours. Any other is refused."""
+
+from rnnserve.formats.onnx import constants, dense, indexing, layout, pointwise
+from rnnserve.formats.onnx.call import Reader
+from rnnserve.formats.onnx.recurrent import recurrent
+from rnnserve.formats.onnx.spellings import SPELLED_LAYER_NORM
+
+_RECURRENT = "activations activation_alpha activation_beta clip direction hidden_size layout"
+_REDUCE = "axes keepdims noop_with_empty_axes"
+_WINDOW = "auto_pad ceil_mode dilations kernel_shape pads strides"
+
+OPERATORS: dict[str, tuple[Reader, str]] = {
+    "GRU": (recurrent, f"{_RECURRENT} linear_before_reset"),
+    "LSTM": (recurrent, f"{_RECURRENT} input_forget"),
+    "RNN": (recurrent, _RECURRENT),
+    # Constants and shapes
+    **dict.fromkeys(constants.FOLDS, (constants.fold, "")),
+    "Cast": (constants.cast, "to saturate round_mode"),  # the last two concern only 8-bit floats
+    "Constant": (constants.constant, "value value_float value_floats value_int value_ints"),
+    "ConstantOfShape": (constants.constant_of_shape, "value"),
+    "Expand": (constants.expand, ""),
+    "Range": (constants.arange, ""),
+    "ReduceProd": (constants.reduce_product, "axes keepdims"),
+    "Shape": (constants.shape, "start end"),
+    "Tile": (constants.tile, ""),
+    # Arranging and picking
+    "Concat": (layout.concatenate, "axis"),
+    "Dropout": (layout.dropout, "ratio seed"),
+    "Flatten": (layout.flatten, "axis"),
+    "Identity": (layout.identity, ""),
+    "Reshape": (layout.reshape, "allowzero"),
+    "Squeeze": (layout.squeeze, "axes"),
+    "Transpose": (layout.transpose, "perm"),
+    "Unsqueeze": (layout.unsqueeze, "axes"),
+    "Gather": (indexing.gather, "axis"),
+    "ReverseSequence": (indexing.reverse_sequence, "batch_axis time_axis"),
+    "Slice": (indexing.take_slice, "axes ends starts"),
+    "Split": (indexing.split, "axis num_outputs split"),
+    # Each feature alone
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Neg"), (pointwise.arithmetic, "")),
+    **{
+        operator: (pointwise.activation, " ".join(("alpha", "beta")[: len(defaults)]))
+        for operator, (_, defaults) in pointwise.FUNCTIONS.items()
+    },
+    "Clip": (pointwise.clip, "min max"),
+    "Erf": (pointwise.erf, ""),
+    "Gelu": (pointwise.gelu, "approximate"),
+    "Log": (pointwise.log, ""),
+    "PRelu": (pointwise.prelu, ""),
+    "Selu": (pointwise.selu, "alpha gamma"),
+    "Swish": (pointwise.swish, "alpha"),
+    # Across features or time
+    "MatMul": (dense.matmul, ""),
+    "Gemm": (dense.gemm, "alpha beta transA transB"),
+    "BatchNormalization": (dense.batch_norm, "epsilon momentum spatial training_mode"),
+    "LayerNormalization": (dense.layer_norm, "axis epsilon stash_type"),
+    SPELLED_LAYER_NORM: (dense.spelled_layer_norm, "axes"),
+    **dict.fromkeys(("Softmax", "LogSoftmax"), (dense.softmax, "axis")),
+    **dict.fromkeys(("ReduceMean", "ReduceMax", "ReduceSum"), (dense.reduce, _REDUCE)),
+    **dict.fromkeys(("GlobalAveragePool", "GlobalMaxPool"), (dense.global_pool, "")),
+    "AveragePool": (dense.window_pool, f"{_WINDOW} count_include_pad"),
+    "MaxPool": (dense.window_pool, f"{_WINDOW} storage_order"),
+}

@@ -1,0 +1,93 @@
+"""Parses an ONNX file into a Graph."""
+
+from functools import cache, partial
+from pathlib import Path
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+
+from rnnserve.errors import LoadError
+from rnnserve.formats.onnx.graph import Budget, Graph, Input, Node
+from rnnserve.formats.onnx.tensors import MAX_RANK, TensorReader
+
+MIN_OPSET = 7  # before it, broadcasting and the recurrent operators meant something else
+MAX_NODES = 100_000
+_STANDARD_DOMAINS = ("", "ai.onnx")
+_FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
+
+
+def parse(path: Path) -> Graph:
+    content = path.read_bytes()
+    try:
+        model = ModelProto.FromString(content)
+    except DecodeError:
+        raise LoadError(
+            "not a valid ONNX file: it is cut short, damaged or nested too deeply; export or download it again"
+        ) from None
+    graph = model.graph
+    opset = next((entry.version for entry in model.opset_import if entry.domain in _STANDARD_DOMAINS), None)
+    if opset is None or not graph.output:
+        raise LoadError("not a whole ONNX model: it has no opset or no outputs; export or download it again")
+    if opset < MIN_OPSET:
+        raise LoadError(f"it uses ONNX opset {opset}; export it again with opset {MIN_OPSET} or later")
+    if max(len(graph.node), len(graph.initializer), len(graph.input), len(graph.output)) > MAX_NODES:
+        raise LoadError(f"the graph has over {MAX_NODES} nodes or tensors, far more than a chain of layers needs")
+    if graph.sparse_initializer:
+        raise LoadError("it stores sparse tensors; export it again with dense weights")
+    budget = Budget(len(content))
+    reader = TensorReader(path, budget)
+    tensors = {_text(tensor.name): cache(partial(reader.read, tensor)) for tensor in graph.initializer}
+    return Graph(
+        opset=opset,
+        nodes=[_node(number, node, reader) for number, node in enumerate(graph.node, 1)],
+        # Older exporters list the stored tensors among the inputs too.
+        inputs={_text(entry.name): _input(entry) for entry in graph.input if _text(entry.name) not in tensors},
+        outputs=[_text(entry.name) for entry in graph.output],
+        tensors=tensors,
+        budget=budget,
+    )
+
+
+def _text(value: str | bytes) -> str:
+    """protobuf gives bytes for a string that is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def _node(number: int, node: NodeProto, reader: TensorReader) -> Node:
+    domain = "" if node.domain in _STANDARD_DOMAINS else f"{_text(node.domain)}."
+    return Node(
+        number,
+        domain + _text(node.op_type),
+        _text(node.name),
+        tuple(map(_text, node.input)),
+        tuple(map(_text, node.output)),
+        {_text(attribute.name): _attribute(attribute, reader) for attribute in node.attribute},
+    )
+
+
+def _attribute(attribute: AttributeProto, reader: TensorReader) -> Any:
+    match attribute.type:
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            return attribute.f
+        case AttributeProto.STRING:
+            return _text(attribute.s)
+        case AttributeProto.INTS:
+            return list(attribute.ints)
+        case AttributeProto.FLOATS:
+            return list(attribute.floats)
+        case AttributeProto.STRINGS:
+            return list(map(_text, attribute.strings))
+        case AttributeProto.TENSOR:
+            return cache(partial(reader.read, attribute.t))
+    return object()  # of no type that an operator asks for
+
+
+def _input(entry: ValueInfoProto) -> Input:
+    tensor = entry.type.tensor_type
+    if len(tensor.shape.dim) > MAX_RANK:
+        raise LoadError(f"input {entry.name[:120]!r} has over {MAX_RANK} axes; export the model again")
+    shape = tuple(size.dim_value if size.dim_value > 0 else None for size in tensor.shape.dim)
+    return Input(shape if tensor.HasField("shape") else None, tensor.elem_type not in _FLOAT_TYPES)

@@ -1,0 +1,245 @@
+"""Operators that treat each feature alone: activations, and arithmetic with constants.
+
+Exporters spell GELU and SiLU as several nodes, each in its own way. So every smooth function of one stage is also
+computed at some sample points (its `curves`), and becomes one of those activations if it gives the same numbers.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.constants import FOLDS, fold
+from rnnserve.formats.onnx.misfit import MisfitError, branch, unknown_operator
+from rnnserve.formats.onnx.trace import Stage, Trace
+from rnnserve.formats.onnx.values import Data, Value, same_along
+from rnnserve.model.functions import Function
+from rnnserve.model.layers import Activation, Layer, LayerNorm, Linear, PositionalEncoding, Scale, Softmax
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+_SELU = {"alpha": 1.6732632423543772, "gamma": 1.0507009873554805}
+
+# ONNX's name -> ours, and the defaults of alpha and beta, as far as it takes them.
+FUNCTIONS: dict[str, tuple[str, tuple[float, ...]]] = {
+    "Relu": ("relu", ()),
+    "Tanh": ("tanh", ()),
+    "Sigmoid": ("sigmoid", ()),
+    "Softsign": ("softsign", ()),
+    "Softplus": ("softplus", ()),
+    "LeakyRelu": ("leaky_relu", (0.01,)),
+    "Elu": ("elu", (1.0,)),
+    "ThresholdedRelu": ("thresholded_relu", (1.0,)),
+    "HardSigmoid": ("hard_sigmoid", (0.2, 0.5)),
+}
+
+_POINTS = np.concatenate([np.linspace(-6.1, 6.3, 32), [-40, -15, 15, 40]])
+_MAX_SPELLING = 16  # nodes in one activation
+_SMOOTH: dict[str, Callable[..., Any]] = {
+    "Erf": np.vectorize(math.erf),
+    "Tanh": np.tanh,
+    "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+} | {operator: FOLDS[operator][1] for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Neg")}
+_SPELLED = {
+    "silu": _POINTS * _SMOOTH["Sigmoid"](_POINTS),
+    "gelu": _POINTS / 2 * (1 + _SMOOTH["Erf"](_POINTS / math.sqrt(2))),
+    "gelu_tanh": _POINTS / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (_POINTS + 0.044715 * _POINTS**3))),
+}
+
+
+def activation(call: Call) -> Value:
+    name, defaults = FUNCTIONS[call.node.operator]
+    function = Function(name, *map(call.node.get, ("alpha", "beta"), defaults))
+    if call.node.operator in _SMOOTH:
+        return _smooth(call, [call[0]], lambda: _activate(call, function))
+    return _activate(call, function)
+
+
+def _activate(call: Call, function: Function) -> Value:
+    return call.trace.add(call.trace.read(call[0]), Activation(function=function)).like(call[0])
+
+
+def gelu(call: Call) -> Value:
+    return _activate(call, Function({"none": "gelu", "tanh": "gelu_tanh"}[call.node.get("approximate", "none")]))
+
+
+def swish(call: Call) -> Value:
+    if call.node.get("alpha", 1.0) != 1:
+        raise MisfitError("is a Swish with an alpha other than 1")
+    return _activate(call, Function("silu"))
+
+
+def selu(call: Call) -> Value:
+    if not all(math.isclose(call.node.get(name, usual), usual, rel_tol=1e-6) for name, usual in _SELU.items()):
+        raise MisfitError("is a SELU with unusual constants")
+    return _activate(call, Function("selu"))
+
+
+def prelu(call: Call) -> Value:
+    return _activate(call, Function("leaky_relu", _one_number(call[1], call[0])))
+
+
+def clip(call: Call) -> Value:
+    bounds = []
+    for index, name, default in ((1, "min", -_FLOAT32_MAX), (2, "max", _FLOAT32_MAX)):
+        bound = call.node.get(name, default) if call.optional(index) is None else _one_number(call[index], call[0])
+        bounds.append(float(np.clip(bound, -_FLOAT32_MAX, _FLOAT32_MAX)))
+    return _activate(call, Function("clip", min(bounds), bounds[1]))
+
+
+def _one_number(constant: Value, value: Value) -> float:
+    numbers = np.unique(constant.weights())
+    if len(numbers) != 1 or np.broadcast_shapes(constant.shape, value.shape) != value.shape:
+        raise MisfitError("has a setting for each feature, where an activation has one for all")
+    return float(numbers[0])
+
+
+def log(call: Call) -> Value:
+    source = call.trace.read(call[0])
+    if not isinstance(source.layer, Softmax) or source.layer.log:
+        raise MisfitError("takes a logarithm of something other than a softmax")
+    return call.trace.add(source.parent, Softmax(log=True)).like(call[0])
+
+
+def erf(call: Call) -> Value:
+    return _smooth(call, [call[0]], None)
+
+
+def arithmetic(call: Call) -> Value:
+    operator = call.node.operator
+    operands = [call[index] for index in range(FOLDS[operator][0])]
+    if not any(operand.flows for operand in operands):
+        return fold(call)
+    operands = [operand.with_rank(max(each.rank for each in operands)) for operand in operands]
+    if operator == "Neg":
+        return _smooth(call, operands, lambda: _scale(call.trace, operands[0], multiply=np.array(-1.0)))
+    left, right = operands
+    if left.flows and right.flows:
+        if (left.long_marks, left.shape) != (right.long_marks, right.shape):
+            raise branch()
+        return _smooth(call, operands, lambda: _combine(call, left, right))
+    if operator == "Pow" or (operator == "Div" and right.flows):
+        return _smooth(call, operands, None)
+    return _smooth(call, operands, lambda: _with_constant(call.trace, operator, left, right))
+
+
+def _smooth(call: Call, operands: list[Value], as_layer: Callable[[], Value] | None) -> Value:
+    """The node as a layer if it is one; else as the end, or a possible part, of an activation that is spelled out."""
+    trace = call.trace
+    value = next((operand for operand in operands if operand.flows), operands[0])
+    curves = _curves(call, operands)
+    try:
+        if as_layer is None:
+            raise unknown_operator(call.node)
+        result = as_layer()
+        (stage,) = trace.stages_of(result.data)
+    except MisfitError as misfit:
+        if not curves:
+            raise
+        for source, curve in curves.items():
+            for name, wanted in _SPELLED.items():
+                if source.misfit is None and np.allclose(curve, wanted, rtol=2e-6, atol=2e-6):
+                    return trace.add(source, Activation(function=Function(name))).like(value)
+        earlier = [stage.misfit for operand in operands if operand.flows for stage in trace.stages_of(operand.data)]
+        stage = trace.add(next(iter(curves)), None)
+        stage.misfit = next(filter(None, earlier), misfit)
+        stage.misfit.culprit = stage.misfit.culprit or call.node
+        result = stage.like(value)
+    stage.curves = curves
+    return result
+
+
+def _curves(call: Call, operands: list[Value]) -> dict[Stage, Data]:
+    """The node's result at the sample points, for each earlier stage that it is a function of."""
+    known: list[dict[Stage, Data] | float] = []
+    for operand in operands:
+        if operand.flows:
+            stages = call.trace.stages_of(operand.data)
+            if len(stages) != 1 or stages[0].integer or not np.array_equal(operand.data.ravel(), stages[0].ids):
+                return {}
+            known.append({stages[0]: _POINTS} | stages[0].curves)
+        elif operand.data.size == 1 and not any(operand.marks):
+            known.append(float(operand.weights().item() if operand.data.dtype.kind == "f" else operand.integers()[0]))
+        else:
+            return {}
+    flows = [curves for curves in known if isinstance(curves, dict)]
+    sources = [source for source in (flows[0] if flows else ()) if source in flows[-1]][:_MAX_SPELLING]
+    function = _SMOOTH[call.node.operator]
+    return {
+        source: function(*(each[source] if isinstance(each, dict) else np.array(each) for each in known))
+        for source in sources
+    }
+
+
+def _combine(call: Call, left: Value, right: Value) -> Value:
+    """A sum or difference of one layer's features, such as its two directions."""
+    stage, indices = call.trace.locate(np.stack([left.data.ravel(), right.data.ravel()]))
+    if call.node.operator not in ("Add", "Sub") or stage.integer:
+        raise branch()
+    return call.trace.mix(stage, indices, [1.0, 1.0 if call.node.operator == "Add" else -1.0]).like(left)
+
+
+def _with_constant(trace: Trace, operator: str, left: Value, right: Value) -> Value:
+    value, constant = (left, right) if left.flows else (right, left)
+    numbers, time_axis = per_feature(constant, value)
+    if time_axis is not None:
+        if operator != "Add":
+            raise MisfitError("applies a different constant to each step, other than by adding a positional table")
+        table = np.moveaxis(numbers, time_axis, 0).reshape(numbers.shape[time_axis], -1)
+        trace.budget.spend(table.shape)
+        layer = PositionalEncoding(size=table.shape[1], max_sequence_size=len(table), stored_table=table)
+        return trace.add(trace.read(value), layer).like(value)
+    match operator:
+        case "Add":
+            return _scale(trace, value, add=numbers)
+        case "Sub" if left.flows:
+            return _scale(trace, value, add=-numbers)
+        case "Sub":
+            return _scale(trace, _scale(trace, value, multiply=np.array(-1.0)), add=numbers)
+    return _scale(trace, value, multiply=numbers if operator == "Mul" else 1 / numbers.astype(np.float64))
+
+
+def per_feature(constant: Value, value: Value) -> tuple[Data, int | None]:
+    """A constant in the shape of `value.data`. If it changes along time, its rows stay, and that axis is returned."""
+    constant = constant.with_rank(value.rank)
+    numbers, time_axis = constant.weights(), None
+    if constant.rank > value.rank or any(
+        size not in (1, full) or (marks and marks != own)
+        for size, full, marks, own in zip(constant.shape, value.shape, constant.marks, value.marks, strict=True)
+    ):
+        raise MisfitError("spreads what the input gives over a constant of a larger shape")
+    for axis, marks in enumerate(value.long_marks):
+        if not marks:
+            continue
+        if same_along(numbers, axis):
+            numbers = numbers.take([0], axis)
+        elif len(marks) == 1 and marks[0].is_time and not marks[0].backwards:
+            time_axis = axis
+        else:
+            raise MisfitError("applies a different constant to each sequence of the batch, or to time read backwards")
+    shape = [numbers.shape[axis] if axis == time_axis else size for axis, size in enumerate(value.data.shape)]
+    return np.broadcast_to(numbers, shape), time_axis
+
+
+def _scale(trace: Trace, value: Value, multiply: Data | None = None, add: Data | None = None) -> Value:
+    """Takes one of the two. It fills an empty place in the layer before, where that leaves the rounding as it is."""
+    source = trace.read(value)
+    factors, terms = np.ones(source.width, np.float32), np.zeros(source.width, np.float32)
+    if multiply is not None:
+        factors[:] = multiply.ravel()
+    if add is not None:
+        terms[:] = add.ravel()
+    before = source.layer
+    filled: Layer | None = None
+    if add is not None and isinstance(before, Linear | LayerNorm) and not before.bias.any():
+        trace.budget.spend([before.input_size, before.output_size if isinstance(before, Linear) else 1], 4)
+        filled = replace(before, bias=terms)
+    elif add is not None and isinstance(before, Scale) and not before.add.any():
+        filled = replace(before, add=terms)
+    elif multiply is not None and isinstance(before, LayerNorm) and (before.gain == 1).all() and not before.bias.any():
+        filled = replace(before, gain=factors)
+    if filled is not None:
+        return trace.add(source.parent, filled, source.width).like(value)
+    return trace.add(source, Scale(multiply=factors, add=terms)).like(value)

@@ -1,0 +1,194 @@
+"""The GRU, LSTM and RNN operators."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from rnnserve.formats.onnx.call import Call
+from rnnserve.formats.onnx.misfit import MisfitError, WrongAxesError
+from rnnserve.formats.onnx.pointwise import FUNCTIONS
+from rnnserve.formats.onnx.trace import Stage
+from rnnserve.formats.onnx.values import Data, Kind, Mark, Value, same_along
+from rnnserve.model.cells import GruCell, LstmCell, RnnCell
+from rnnserve.model.functions import Function
+from rnnserve.model.layers import Direction, Recurrent
+
+X, W, R, B, SEQUENCE_LENS, INITIAL_H, INITIAL_C, P = range(8)
+
+_CELLS: dict[str, type[GruCell | LstmCell | RnnCell]] = {"GRU": GruCell, "LSTM": LstmCell, "RNN": RnnCell}
+_GATE_ORDER = {"GRU": [1, 0, 2], "LSTM": [0, 2, 3, 1], "RNN": [0]}  # ONNX has z, r, h and i, o, f, c
+_PEEPHOLE_ORDER = [0, 2, 1]  # ONNX has i, o, f
+_ACTIVATIONS = {  # the cell's fields, and ONNX's defaults for them
+    "GRU": {"gate_activation": "Sigmoid", "candidate_activation": "Tanh"},
+    "LSTM": {"gate_activation": "Sigmoid", "candidate_activation": "Tanh", "output_activation": "Tanh"},
+    "RNN": {"activation": "Tanh"},
+}
+_REVERSED = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+
+# None is a default that the specification and onnxruntime do not agree on.
+_FUNCTIONS: dict[str, tuple[str, Sequence[float | None]]] = {
+    **{name.lower(): entry for name, entry in FUNCTIONS.items()},
+    "thresholdedrelu": ("thresholded_relu", [None]),
+    "affine": ("affine", [None, None]),
+    "scaledtanh": ("scaled_tanh", [None, None]),
+}
+
+
+def recurrent(call: Call) -> list[Value]:
+    node, trace = call.node, call.trace
+    direction, layout = node.get("direction", "forward"), node.get("layout", 0)
+    if direction not in _REVERSED or layout not in (0, 1):
+        raise ValueError(f"its direction is {direction[:40]!r} and its layout {layout}")
+    if len(call.inputs) > (P if node.operator == "LSTM" else INITIAL_H) + 1:
+        raise ValueError(f"it has {len(call.inputs)} inputs")
+    source, time = _read_sequence(call, layout)
+    _check_lengths(call)
+    cells = _cells(call, len(_REVERSED[direction]), source.width)
+    count, size = len(cells), cells[0].hidden_size
+    hidden, cell = (_initial_state(call, index, layout, count, size) for index in (INITIAL_H, INITIAL_C))
+    directions = tuple(
+        Direction(cell=cells[k], reverse=reverse != time.backwards, initial_hidden=hidden[k], initial_cell=cell[k])
+        for k, reverse in enumerate(_REVERSED[direction])
+    )
+    steps = trace.add(source, Recurrent(directions=directions), count * size)
+    final_cell = trace.add(steps, None)
+    final_cell.is_state = True
+    final_cell.misfit = MisfitError("reads an LSTM's cell state, which a chain only carries along")
+
+    def laid_out(stage: Stage, *axes: Mark | None) -> Value:
+        """None is the axis of the directions; the units come last."""
+        data = stage.ids.reshape(*(count if mark is None else 1 for mark in axes), size)
+        return Value(data, tuple(() if mark is None else (mark,) for mark in (*axes, None)), Kind.FLOW)
+
+    step_axes = (trace.batch, time, None) if layout else (time, None, trace.batch)
+    state_axes = (trace.batch, None) if layout else (None, trace.batch)
+    outputs = [laid_out(steps, *step_axes), laid_out(trace.final_hidden(steps), *state_axes)]
+    return [*outputs, laid_out(final_cell, *state_axes)] if node.operator == "LSTM" else outputs
+
+
+def _read_sequence(call: Call, layout: int) -> tuple[Stage, Mark]:
+    trace, value = call.trace, call[X]
+    time = next((mark for marks in value.marks for mark in marks if mark.is_time), trace.time)
+    wanted = [(mark,) if mark.size > 1 else () for mark in ((trace.batch, time) if layout else (time, trace.batch))]
+    source = trace.read(value)
+    if source.pooled:
+        raise MisfitError("reads one vector for each sequence, as a decoder does, not one for each step")
+    if value.long_marks != (*wanted, ()) or value.data.shape[:2] != (1, 1):
+        raise WrongAxesError("does not run over the steps of the graph's input, one sequence at a time")
+    return source, time
+
+
+def _check_lengths(call: Call) -> None:
+    lengths = call.optional(SEQUENCE_LENS)
+    if lengths is None:
+        return
+    if lengths.flows:
+        if not all(stage.parent is None and stage.is_state for stage in call.trace.stages_of(lengths.data)):
+            raise MisfitError(
+                "computes its sequence_lens from the input, as masking does",
+                "export it without masking: rnnserve takes sequences of any length, with no padding",
+            )
+    elif (lengths.data != call.trace.time.size).any():
+        raise MisfitError(
+            "stores sequence_lens other than the input's length",
+            "leave them out: rnnserve takes sequences of any length, with no padding",
+        )
+
+
+def _cells(call: Call, count: int, width: int) -> list[GruCell | LstmCell | RnnCell]:
+    """One for each of `count` directions."""
+    node = call.node
+    cell_type, order = _CELLS[node.operator], _GATE_ORDER[node.operator]
+    size, gates = node.get("hidden_size", call[R].shape[-1]), len(order)
+
+    def weights(index: int, name: str, *shape: int) -> Data:
+        data = call[index].weights()
+        if data.shape != (count, *shape) or any(call[index].marks):
+            raise ValueError(f"{name} has shape {list(call[index].shape)}; expected {[count, *shape]}")
+        call.trace.budget.spend(data.shape, 4)
+        return data
+
+    input_weight = weights(W, "W", gates * size, width).reshape(count, gates, size, width)
+    hidden_weight = weights(R, "R", gates * size, size).reshape(count, gates, size, size)
+    bias = np.zeros((count, 2 * gates * size)) if call.optional(B) is None else weights(B, "B", 2 * gates * size)
+    bias = bias.reshape(count, 2, gates, size)
+    peepholes = None if call.optional(P) is None else weights(P, "P", 3 * size).reshape(count, 3, size)
+
+    options: dict[str, Any] = {}
+    if "clip" in node.attributes:
+        options["gate_clip"] = node.get("clip", 0.0)
+    if cell_type is GruCell:
+        options["reset_after"] = bool(node.get("linear_before_reset", 0))
+    if cell_type is LstmCell:
+        options["input_forget"] = bool(node.get("input_forget", 0))
+    cells = []
+    for k, functions in enumerate(_activations(call, count)):
+        if peepholes is not None:
+            options["peepholes"] = peepholes[k, _PEEPHOLE_ORDER] if peepholes[k].any() else None
+        cells.append(
+            cell_type(
+                input_weight=input_weight[k, order],
+                hidden_weight=hidden_weight[k, order],
+                input_bias=bias[k, 0, order],
+                hidden_bias=bias[k, 1, order],
+                **options | functions,
+            )
+        )
+    return cells
+
+
+def _activations(call: Call, count: int) -> list[dict[str, Function]]:
+    """For each direction, the cell's functions by field. Each takes the next alpha and beta if it has a use for one."""
+    node = call.node
+    defaults = _ACTIVATIONS[node.operator]
+    names = node.get_list("activations", str) or list(defaults.values()) * count
+    if node.operator == "RNN" and names == ["Tanh", "Tanh"]:  # the schema's default, whatever the direction
+        names = names[:count]
+    if len(names) != len(defaults) * count:
+        raise ValueError(f"it lists {len(names)} activations; expected {len(defaults) * count}")
+    unused = {name: list(node.get_list(name, float) or []) for name in ("activation_alpha", "activation_beta")}
+    functions = []
+    for name in names:
+        if name.lower() not in _FUNCTIONS:
+            raise ValueError(f"{name[:40]!r} is not one of ONNX's recurrent activations")
+        ours, usual = _FUNCTIONS[name.lower()]
+        settings = []
+        for (attribute, given), default in zip(unused.items(), usual, strict=False):
+            if given:
+                settings.append(given.pop(0))
+            elif default is None or node.operator == "RNN":
+                raise MisfitError(f"gives no {attribute} for {name}, and runtimes differ on the default", "state it")
+            else:
+                settings.append(default)
+        functions.append(Function(ours, *settings))
+    for attribute, given in unused.items():
+        if given:
+            raise MisfitError(
+                f"has more values in {attribute} than its activations take",
+                "list one for each activation that takes one, in order",
+            )
+    return [dict(zip(defaults, functions[k * len(defaults) :], strict=False)) for k in range(count)]
+
+
+def _initial_state(call: Call, index: int, layout: int, count: int, size: int) -> list[Data | None]:
+    """For each direction, the state that the file stores, or None if it has none or takes it as an input."""
+    trace, state = call.trace, call.optional(index)
+    if state is None:
+        return [None] * count
+    name, batch_axis = "initial_h" if index == INITIAL_H else "initial_c", 1 - layout
+    if state.rank != 3 or (state.shape[layout], state.shape[2]) != (count, size):
+        raise ValueError(f"{name} is not for {count} direction(s) of {size} units")
+    if not state.flows:
+        if not same_along(state.weights(), batch_axis):
+            raise MisfitError(
+                f"stores a different {name} for each sequence of the batch", "store one for all, or make it an input"
+            )
+        return list(state.data.take(0, batch_axis))
+    if not all(stage.parent is None and stage.is_state for stage in trace.stages_of(state.data)):
+        raise MisfitError(f"computes its {name}, where a chain stores it or takes it as an input")
+    ids = set(state.data.ravel().tolist())
+    if len(ids) != state.data.size or ids & trace.state_ids:
+        raise MisfitError(f"shares the input for its {name} with another state", "give each state its own input")
+    trace.state_ids |= ids
+    return [None] * count

@@ -1,0 +1,161 @@
+"""The layers found so far.
+
+Every feature that a layer gives has an id, and a tensor that depends on the input holds ids in place of numbers.
+Moving them about shows exactly what the next layer reads, whichever operators an exporter chose for the job.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rnnserve.formats.onnx.graph import Budget
+from rnnserve.formats.onnx.misfit import MisfitError, branch
+from rnnserve.formats.onnx.values import Data, Mark, Value
+from rnnserve.model.layers import Layer, Linear, Pool, Recurrent
+
+
+@dataclass(eq=False, repr=False)
+class Stage:
+    """A vector of features, and the layer that makes it from its parent's. A graph input has neither."""
+
+    first: int  # the id of its first feature
+    width: int
+    parent: "Stage | None"
+    layer: Layer | None
+    pooled: bool
+    is_state: bool = False  # a state input, or the final state of `parent`
+    integer: bool = False
+    misfit: MisfitError | None = None  # why no layer may read it
+    curves: dict["Stage", Data] = field(default_factory=dict)  # see pointwise.py
+    children: dict[Hashable, "Stage"] = field(default_factory=dict)
+
+    @property
+    def ids(self) -> Data:
+        return np.arange(self.first, self.first + self.width)
+
+    def like(self, value: Value) -> Value:
+        """Its features, laid out as `value` is."""
+        return replace(value, data=self.ids.reshape(value.data.shape))
+
+    def layers(self) -> list[Layer]:
+        layers, stage = [], self
+        while stage.parent is not None:
+            if stage.layer is not None:
+                layers.append(stage.layer)
+            stage = stage.parent
+        return layers[::-1]
+
+    def reversed_features(self) -> Data:
+        """For a recurrent layer: whether each feature belongs to a direction that reads time backwards."""
+        assert isinstance(self.layer, Recurrent)
+        directions = self.layer.directions
+        return np.repeat([each.reverse for each in directions], [each.cell.hidden_size for each in directions])
+
+
+class Trace:
+    def __init__(self, opset: int, budget: Budget, batch: Mark, time: Mark, takes_state: bool) -> None:
+        self.opset, self.budget = opset, budget
+        self.batch, self.time = batch, time
+        self.takes_state = takes_state
+        self.state_ids: set[int] = set()  # those of the state inputs that a recurrent layer has taken
+        self._stages: list[Stage] = []
+
+    def add(self, parent: Stage | None, layer: Layer | None, width: int | None = None) -> Stage:
+        """`width` is the parent's if left out."""
+        if width is None:
+            assert parent is not None
+            width = parent.width
+        if width < 1:
+            raise ValueError("it gives no features")
+        self.budget.spend([width], 32)
+        first = self._stages[-1].first + self._stages[-1].width if self._stages else 0
+        pooled = isinstance(layer, Pool) or (parent is not None and parent.pooled)
+        self._stages.append(Stage(first, width, parent, layer, pooled))
+        return self._stages[-1]
+
+    def pool(self, stage: Stage, pool: Pool) -> Stage:
+        if pool.method not in stage.children:
+            stage.children[pool.method] = self.add(stage, pool)
+            stage.children[pool.method].is_state = pool.method == "final_hidden"
+        return stage.children[pool.method]
+
+    def final_hidden(self, stage: Stage) -> Stage:
+        return self.pool(stage, Pool(method="final_hidden"))
+
+    def stages_of(self, ids: Data) -> list[Stage]:
+        stages, remaining, at = [], np.unique(ids), 0
+        while at < len(remaining):
+            stage = self._stages[bisect_right(self._stages, remaining[at], key=lambda stage: stage.first) - 1]
+            stages.append(stage)
+            at = int(np.searchsorted(remaining, stage.first + stage.width))
+        return stages
+
+    def locate(self, ids: Data) -> tuple[Stage, Data]:
+        """The one stage that has all these features, and the index of each in it."""
+        stages = self.stages_of(ids)
+        if not stages:
+            raise ValueError("it reads an empty tensor")
+        for stage in stages:
+            if stage.misfit is not None:
+                raise stage.misfit
+        return (stages[0], ids - stages[0].first) if len(stages) == 1 else self._join(ids, stages)
+
+    def read(self, value: Value, integer: bool = False) -> Stage:
+        """A stage whose features are exactly those of `value`, in order, for the next layer to follow."""
+        if not value.flows:
+            raise MisfitError("works on a constant, not on what the input gives")
+        stage, indices = self.locate(value.data.ravel())
+        if stage.integer and not integer:
+            raise MisfitError("computes with integers, which only an embedding may read")
+        if np.array_equal(indices, np.arange(stage.width)):
+            return stage
+        if indices.tobytes() not in stage.children:
+            stage.children[indices.tobytes()] = self.mix(stage, indices[None], [1.0])
+            stage.children[indices.tobytes()].integer = stage.integer
+        return stage.children[indices.tobytes()]
+
+    def mix(self, stage: Stage, indices: Data, factors: list[float]) -> Stage:
+        """Feature k of the result is the sum over n of factors[n] * feature indices[n, k] of `stage`."""
+        width = indices.shape[1]
+        self.budget.spend([width, stage.width])
+        weight = np.zeros((width, stage.width), np.float32)
+        np.add.at(weight, (np.arange(width), indices), np.array(factors)[:, None])
+        return self.add(stage, Linear(weight=weight, bias=np.zeros(width, np.float32)), width)
+
+    def _join(self, ids: Data, stages: list[Stage]) -> tuple[Stage, Data]:
+        """Features of two stages still form a chain if they are the two directions of one recurrent layer."""
+        if len(stages) > 2:
+            raise branch()
+        pooled = stages[0].pooled
+        places: dict[Stage, Stage] = {}  # -> its recurrent layer
+        for stage in stages:
+            owner = stage.parent if pooled else stage
+            if stage.pooled != pooled or owner is None or not isinstance(owner.layer, Recurrent):
+                raise branch()
+            if pooled and not stage.is_state:
+                # The last step is the final state only of a direction that runs forwards.
+                read = np.isin(stage.ids, ids)
+                if stage is not owner.children.get("last") or owner.reversed_features()[read].any():
+                    raise branch()
+            places[stage] = owner
+        owners = sorted(dict.fromkeys(places.values()), key=lambda owner: bool(owner.reversed_features().any()))
+        joined = owners[0] if len(owners) == 1 else self._side_by_side(*owners)
+        indices = np.empty_like(ids)
+        for stage, owner in places.items():
+            own = np.isin(ids, stage.ids)
+            indices[own] = ids[own] - stage.first + (0 if owner is owners[0] else owners[0].width)
+        return self.final_hidden(joined) if pooled else joined, indices
+
+    def _side_by_side(self, forward: Stage, backward: Stage) -> Stage:
+        assert isinstance(forward.layer, Recurrent) and isinstance(backward.layer, Recurrent)
+        directions = forward.layer.directions + backward.layer.directions
+        if forward.parent is not backward.parent:
+            raise MisfitError("reads what several recurrent layers give, where a chain reads only the last of them")
+        if [each.reverse for each in directions] != [False, True] or forward.layer.kind != backward.layer.kind:
+            raise branch()
+        if backward not in forward.children:
+            width = forward.width + backward.width
+            forward.children[backward] = self.add(forward.parent, Recurrent(directions=directions), width)
+        return forward.children[backward]
