@@ -1,0 +1,34 @@
+"""Finds out whether a GPU works. Counting devices is not enough: NVRTC or its headers may be missing."""
+
+import numpy as np
+
+from rnnserve.backends.cuda.device import Device, import_cupy
+
+_INSTALL = "pip install 'rnnserve[cuda13]', or 'rnnserve[cuda12]' for a driver older than 580"
+_KERNEL = 'extern "C" __global__ void add_one(int* value) { *value += 1; }'
+
+
+def probe(index: int) -> str | None:
+    try:
+        count = import_cupy().cuda.runtime.getDeviceCount()
+    except Exception as error:  # a broken installation can raise anything
+        if isinstance(error, ModuleNotFoundError) and error.name == "cupy":
+            return f"CuPy is not installed (to use a GPU: {_INSTALL})"
+        return f"CuPy found no working NVIDIA driver and GPU ({one_line(error)})"
+    if index >= count:
+        return f"there is no GPU {index}; CUDA sees {count}, numbered from 0"
+    try:
+        return None if _add_one(Device(index), 41) == 42 else f"GPU {index} ran a test kernel and got it wrong"
+    except Exception as error:
+        return f"GPU {index} could not compile and run a test kernel ({one_line(error)}); try {_INSTALL}"
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split())[:400] or type(error).__name__
+
+
+def _add_one(device: Device, number: int) -> int:
+    with device.current():
+        value = device.upload(np.array([number], np.int32))
+        device.compile(_KERNEL, "add_one")((1,), (1,), (value,))
+        return int(device.download(value, 4).view(np.int32)[0])

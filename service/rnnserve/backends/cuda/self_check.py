@@ -1,0 +1,85 @@
+"""Runs a small ragged batch on the GPU, and compares it with the reference."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rnnserve.backends.contract import Backend
+from rnnserve.backends.cuda.device import FLOAT, Device
+from rnnserve.backends.cuda.products import Matrix, Product
+from rnnserve.backends.reference import ReferenceBackend
+from rnnserve.model.batch import Batch, Carry, Steps
+from rnnserve.model.chain import Chain
+from rnnserve.model.tensors import Array
+
+LENGTHS = (2, 5, 1, 4, 1, 1, 3, 1, 2, 1)  # unsorted, odd and even, and more rows than one tile of the grid kernel
+TOLERANCE = 1e-4
+_NUDGE = 1e-5  # about a hundred float32 roundings
+_LARGEST = 1e30  # past this, float32 may overflow where the reference does not
+
+
+class SelfCheck:
+    def __init__(self, chain: Chain, tolerance: float = TOLERANCE) -> None:
+        rng = np.random.default_rng(0)
+        lengths = [min(length, chain.max_position or length) for length in LENGTHS]
+        count, total = len(lengths), sum(lengths)
+        steps: Steps = rng.standard_normal((total, chain.input_size), np.float32)
+        if chain.vocabulary_size:
+            steps = rng.integers(0, chain.vocabulary_size, total, np.int32)
+        timespans = 2 * rng.random(total, np.float32) if chain.accepts_timespans else None
+        keep = [1 if chain.pooled else max(1, length - 1) for length in lengths]
+        self._batch = Batch(steps, lengths, keep, timespans)
+        self._carry = Carry(
+            rng.uniform(-1, 1, (count, chain.state_size)).astype(np.float32),
+            [max(lengths) - length if chain.streamable else 0 for length in lengths],
+            np.zeros((count, chain.accumulator_size)) if chain.accumulator_size else None,
+        )
+        reference = ReferenceBackend(chain)
+        self._expected = _run(reference, self._batch, self._carry)
+
+        # Large weights magnify rounding, and a right kernel must not be dropped for that. So allow as much again as
+        # the reference itself moves when its input is nudged.
+        def nudged(values: Array) -> Array:
+            return (values * (1 + _NUDGE * rng.standard_normal(values.shape))).astype(np.float32)
+
+        batch = self._batch if chain.vocabulary_size else replace(self._batch, steps=nudged(np.float32(1) * steps))
+        moved = _run(reference, batch, replace(self._carry, states=nudged(self._carry.states)))
+        self._tolerances = [tolerance + _error(*pair) for pair in zip(moved, self._expected, strict=True)]
+
+    def fault(self, backend: Backend) -> str | None:
+        """What is wrong with `backend`'s answer, if anything."""
+        actual = _run(backend, self._batch, self._carry)
+        for what, *pair, tolerance in zip(("outputs", "states"), actual, self._expected, self._tolerances, strict=True):
+            if fault := _fault(what, _error(*pair), tolerance):
+                return fault
+        return None
+
+
+def product_fault(device: Device, product: Product) -> str | None:
+    """The same for a matrix product, with strided rows, and adding to a first result."""
+    rng = np.random.default_rng(0)
+    x, weight = rng.standard_normal((70, 40), np.float32), rng.standard_normal((67, 37), np.float32)
+    expected = 2 * x[:, :37].astype(np.float64) @ weight.T
+    x_pointer, matrix, y = device.upload(x), Matrix(device, weight), device.allocate(expected.size)
+    for add in (False, True):
+        product(x_pointer, x.shape[1], matrix, y, len(x), add)
+    actual = device.download(y, expected.size * FLOAT).view(np.float32).reshape(expected.shape)
+    return _fault("products", _error(actual, expected), TOLERANCE / 10)  # tight enough to notice TF32
+
+
+def _run(backend: Backend, batch: Batch, carry: Carry) -> tuple[Array, Array]:
+    carry = Carry.join([carry])
+    return backend.advance(batch, carry), carry.states
+
+
+def _error(actual: Array, expected: NDArray[np.floating]) -> float:
+    """Infinite if `actual` is not finite where it should be. Rows that overflow in the reference say nothing."""
+    sound = (np.abs(expected) < _LARGEST).all(axis=1)
+    wanted = expected[sound].astype(np.float64)
+    error = np.abs(actual[sound] - wanted).max(initial=0) / np.abs(wanted).max(initial=1)
+    return float("inf") if np.isnan(error) else float(error)
+
+
+def _fault(what: str, error: float, tolerance: float) -> str | None:
+    return f"its {what} are off by {error:.2g}, where {tolerance:.2g} is allowed" if error > tolerance else None

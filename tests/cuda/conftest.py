@@ -1,0 +1,65 @@
+import logging
+import shutil
+import sys
+
+import pytest
+
+from rnnserve.backends import gpu_index
+from rnnserve.backends.cuda import source, why_unusable
+from tests.cuda.emulator.stand_in import Hardware, make_cupy
+from tests.cuda.emulator.worker import Worker
+
+NO_GPU = why_unusable(0)
+
+
+def pytest_report_header():
+    return f"CUDA kernels run on the emulator {f'only: {NO_GPU}' if NO_GPU else 'and on GPU 0'}"
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory, request):
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if hasattr(request.config, "workerinput") else base) / "kernels"
+    folder.mkdir(exist_ok=True)
+    worker = Worker(folder)
+    yield worker
+    worker.close()
+
+
+@pytest.fixture
+def emulated(worker, monkeypatch):
+    """Puts the stand-in in CuPy's place, and gives it."""
+    worker.reseed()
+    cupy = make_cupy(worker, Hardware())
+    monkeypatch.setitem(sys.modules, "cupy", cupy)
+    gpu_index.cache_clear()
+    yield cupy
+    gpu_index.cache_clear()
+
+
+@pytest.fixture(params=["emulated"] if NO_GPU else ["emulated", "gpu"])
+def any_gpu(request, caplog):
+    """Runs a test on the emulator, and again on a GPU if there is one. No kernel may be dropped by its self-check."""
+    if request.param == "emulated":
+        request.getfixturevalue("emulated")
+    yield
+    warnings = [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
+    assert not [message for message in warnings if "SELF-CHECK" in message]
+
+
+@pytest.fixture
+def edit_kernel(tmp_path, monkeypatch):
+    """Points the backend at a copy of the kernels, and gives a function that changes one piece of text in it."""
+    copy = tmp_path / "kernels"
+    shutil.copytree(source.KERNELS, copy / "cuda")
+    for header in source.KERNELS.parent.glob("*.h"):
+        shutil.copy(header, copy)
+    monkeypatch.setattr(source, "KERNELS", copy / "cuda")
+
+    def edit(name, old, new):
+        path = copy / "cuda" / name
+        text = path.read_text()
+        assert text.count(old) == 1
+        path.write_text(text.replace(old, new))
+
+    return edit

@@ -1,0 +1,56 @@
+// The part of CUDA C++ that our kernels use, for g++. It includes nothing, so that each kernel builds quickly.
+#pragma once
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+// Turns the one declaration of shared memory into that of a pointer, which the scheduler aims at the running block's.
+#define __shared__
+#define shared_quads (*emulated_shared)
+
+struct alignas(16) float4 { float x, y, z, w; };
+struct Index { unsigned x, y; };
+extern Index threadIdx, blockIdx, blockDim, gridDim;
+extern float4 shared_quads[];
+
+namespace emulator {
+
+using Word = unsigned long long;
+enum class Wait { none, shuffle, block, grid, finished };
+
+// `line` tells one barrier from another.
+void wait(Wait what, int line);
+Word shuffle_xor(unsigned mask, Word value, int distance, int line);
+
+template <class T>
+T from_word(Word word) {
+  T value;
+  __builtin_memcpy(&value, &word, sizeof(T));
+  return value;
+}
+
+}  // namespace emulator
+
+inline void __syncthreads(int line = __builtin_LINE()) { emulator::wait(emulator::Wait::block, line); }
+
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
+  emulator::Word word = 0;
+  __builtin_memcpy(&word, &value, sizeof(T));
+  return emulator::from_word<T>(emulator::shuffle_xor(mask, word, distance, line));
+}
+
+inline float4 make_float4(float x, float y, float z, float w) { return {x, y, z, w}; }
+inline float __int_as_float(int bits) { return emulator::from_word<float>(bits); }
+
+#define fmaf(a, b, c) float(double(a) * (b) + (c))
+#define __fdividef(a, b) ((a) / (b))
+#define __expf __builtin_expf
+#define expf __builtin_expf
+#define logf __builtin_logf
+#define log1pf __builtin_log1pf
+#define erff __builtin_erff
+#define tanhf __builtin_tanhf
+#define fabsf __builtin_fabsf
+#define sqrt __builtin_sqrt

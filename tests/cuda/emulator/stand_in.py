@@ -1,0 +1,290 @@
+"""The part of CuPy that the backend uses, on the emulator. NumPy stands in for cuBLAS.
+
+It is stricter than CuPy wherever CuPy would let a mistake through to the GPU: an argument must have exactly its
+parameter's type, new memory is NaN, the null stream is refused, and nothing queued on a stream happens until the stream
+is waited for.
+"""
+
+import ctypes
+import itertools
+import threading
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+
+from tests.cuda.emulator.worker import EmulatorFault, signatures
+
+_SCALARS = {"int": np.int32, "long long": np.int64, "float": np.float32}
+_ALIGNMENTS = {"float4": 16, "double": 8}
+_ADDRESS_BITS = 40  # an address is an allocation's number, then an offset of this many bits
+_DEFAULT_SHARED_BYTES = 48 << 10
+
+
+@dataclass
+class Hardware:
+    """By default a very small GPU, so that every limit is within reach. Tests may change it at any time."""
+
+    multiprocessors: int = 4
+    shared_bytes: int = 64 << 10
+    cooperative: bool = True
+    device_count: int = 2
+    memory_bytes: int = 4 << 30
+    blocks_per_multiprocessor: int = 1
+    poisoned: bool = False
+
+
+def require(condition, problem):
+    if not condition:
+        raise EmulatorFault(problem)
+
+
+def make_cupy(worker, hardware):
+    """A stand-in for the module. Its `calls` counts copies, pinned allocations and each kernel's launches."""
+    local = type("Local", (threading.local,), {"device": 0, "stream": None})()
+    numbers, calls, worker_lock = itertools.count(1), Counter(), threading.Lock()
+    allocations, pinned, streams = (weakref.WeakValueDictionary() for _ in range(3))
+    handles, functions = {}, {}
+
+    def check_context():
+        if hardware.poisoned:
+            raise RuntimeError("cudaErrorIllegalAddress: an illegal memory access was encountered")
+
+    def enqueue(stream, action):
+        check_context()
+        require(stream is not None, "work was queued on the null stream")
+        require(stream.device_id == local.device, "the stream belongs to another device")
+        stream._queue.append(action)
+
+    def device_bytes(address, size):
+        require(type(address) is int, f"an address is a {type(address).__name__}")
+        memory, offset = allocations.get(address >> _ADDRESS_BITS), address % (1 << _ADDRESS_BITS)
+        require(memory is not None and memory.device_id == local.device, "memory is freed, or on another device")
+        require(offset + size <= memory.size, "a range runs past the end of its allocation")
+        return memory._data[offset : offset + size]
+
+    def pinned_bytes(address, size):
+        """Looked up when the copy happens, so that a buffer freed before then is noticed."""
+        found = any(each.ptr <= address and address + size <= each.ptr + each.size for each in list(pinned.values()))
+        require(found, "an asynchronous copy uses host memory that is not pinned")
+        return _host_bytes(address, size)
+
+    class Device:
+        def __init__(self, device):
+            self.id = device
+
+        def __enter__(self):
+            self._before, local.device = local.device, self.id
+            return self
+
+        def __exit__(self, *_):
+            local.device = self._before
+
+        @property
+        def attributes(self):
+            return {
+                "MultiProcessorCount": hardware.multiprocessors,
+                "MaxSharedMemoryPerBlockOptin": hardware.shared_bytes,
+                "CooperativeLaunch": int(hardware.cooperative),
+            }
+
+    class Stream:
+        def __init__(self, *, non_blocking):
+            check_context()
+            self.ptr, self.device_id, self._queue, self._before = next(numbers), local.device, [], []
+            streams[self.ptr] = self
+
+        def __enter__(self):
+            require(self.device_id == local.device, "the stream belongs to another device")
+            self._before.append((threading.get_ident(), local.stream))
+            require(len({thread for thread, _ in self._before}) == 1, "two threads use one stream at once")
+            local.stream = self
+
+        def __exit__(self, *_):
+            local.stream = self._before.pop()[1]
+
+        def synchronize(self):
+            check_context()
+            queue, self._queue = self._queue, []
+            for action in queue:
+                action()
+
+    class Memory:
+        def __init__(self, size):
+            check_context()
+            require(type(size) is int and size > 0, f"an allocation of {size!r} bytes")
+            if size + sum(each.size for each in list(allocations.values())) > hardware.memory_bytes:
+                raise RuntimeError("cudaErrorMemoryAllocation: out of memory")
+            number = next(numbers)
+            self.ptr, self.size, self.device_id = number << _ADDRESS_BITS, size, local.device
+            self._data = np.full(size, 0xFF, np.uint8)
+            allocations[number] = self
+
+    class MemoryPointer:
+        def __init__(self, mem, offset):
+            require(type(offset) is int and 0 <= offset <= mem.size, f"a pointer is {offset!r} bytes into its memory")
+            self.mem, self.ptr = mem, mem.ptr + offset
+
+        def __add__(self, offset):
+            return MemoryPointer(self.mem, self.ptr - self.mem.ptr + offset)
+
+        def __iadd__(self, offset):  # in place, as CuPy's is
+            self.ptr += offset
+            return self
+
+        def copy_from_host_async(self, mem, size, stream):
+            calls["copy in"] += 1
+            target = device_bytes(self.ptr, size)
+            enqueue(stream, lambda: np.copyto(target, pinned_bytes(mem, size)))
+
+        def copy_to_host_async(self, mem, size, stream):
+            calls["copy out"] += 1
+            source = device_bytes(self.ptr, size)
+            if size:
+                enqueue(stream, lambda: np.copyto(pinned_bytes(mem, size), source))
+
+    class MemoryPool:
+        def __init__(self):
+            self._limit, self._live = 0, weakref.WeakSet()
+
+        def get_limit(self):
+            return self._limit
+
+        def set_limit(self, *, fraction):
+            self._limit = int(fraction * hardware.memory_bytes)
+
+        def total_bytes(self):
+            return sum(memory.size for memory in self._live)
+
+        def free_all_blocks(self):
+            calls["free"] += 1
+
+        def malloc(self, size):
+            require(local.stream is not None, "pool memory was taken for the null stream")
+            if self.total_bytes() + size > self._limit:
+                raise MemoryError(f"Out of memory allocating {size:,} bytes")
+            self._live.add(memory := Memory(size))
+            return MemoryPointer(memory, 0)
+
+    class PinnedMemory:
+        def __init__(self, size):
+            check_context()
+            calls["pin"] += 1
+            self._data = np.full(size, 0xFF, np.uint8)
+            self.ptr, self.size = self._data.ctypes.data, size
+            pinned[next(numbers)] = self
+
+    def pinned_memory_pointer(mem, offset):
+        buffer = (ctypes.c_byte * (mem.size - offset)).from_address(mem.ptr + offset)
+        buffer.mem = mem
+        return buffer
+
+    def memcpy_async(dst, src, size, kind, stream):
+        require(kind == runtime.memcpyHostToDevice, "only copies to the device are emulated")
+        target = device_bytes(dst, size)
+        enqueue(streams.get(stream), lambda: np.copyto(target, _host_bytes(src, size)))
+
+    class RawModule:
+        def __init__(self, *, code, enable_cooperative_groups=False):
+            self._code, self._cooperative = code, enable_cooperative_groups
+
+        def get_function(self, name):
+            check_context()
+            return RawKernel(self._code, name, self._cooperative)
+
+    class RawKernel:
+        local_size_bytes = 0
+
+        def __init__(self, code, name, cooperative):
+            self._library, self._types = worker.build(code), signatures(code)[name]
+            self.name, self.enable_cooperative_groups, self._device = name, cooperative, local.device
+            self.max_dynamic_shared_size_bytes = _DEFAULT_SHARED_BYTES
+            self.kernel = SimpleNamespace(ptr=next(numbers))
+            functions[self.kernel.ptr] = self
+
+        def __call__(self, grid, block, args, *, shared_mem=0):
+            require(self._device == local.device, "the kernel was compiled for another device")
+            require(type(grid) is tuple and type(block) is tuple, "the grid and the block must be tuples")
+            require(all(type(size) is int for size in (*grid, *block, shared_mem)), "launch sizes must be ints")
+            (across, down), (threads,) = (*grid, 1)[:2], block
+            require(0 < across < 2**31 and 0 < down < 2**16 and 0 < threads <= 1024, f"a launch of {grid} x {block}")
+            require(shared_mem <= self.max_dynamic_shared_size_bytes <= hardware.shared_bytes, "too much shared memory")
+            if self.enable_cooperative_groups:
+                resident = occupancy(self.kernel.ptr, threads, shared_mem) * hardware.multiprocessors
+                require(hardware.cooperative and across * down <= resident, "CuPy would shrink this cooperative grid")
+            launch = (self._library, self.name, (across, down), threads, shared_mem, self.enable_cooperative_groups)
+            packed = self._pack(args)
+            calls[self.name] += 1
+
+            def run():
+                with worker_lock:
+                    worker.launch(*launch, *packed)
+
+            enqueue(local.stream, run)
+
+        def _pack(self, args):
+            require(len(args) == len(self._types), f"{self.name} takes {len(self._types)} arguments, not {len(args)}")
+            written, words = {}, []
+            for number, (value, type_) in enumerate(zip(args, self._types, strict=True)):
+                wrong = f"argument {number} of {self.name} is a {type(value).__name__}, for a {type_}"
+                if not type_.endswith("*"):
+                    require(type(value) is _SCALARS[type_], wrong)
+                    words.append((0, int.from_bytes(value.tobytes(), "little")))
+                elif value is None:
+                    words.append((0, 0))
+                else:
+                    require(type(value) is MemoryPointer, wrong)
+                    require(value.ptr % _ALIGNMENTS.get(type_.split()[-1][:-1], 4) == 0, f"{wrong}, and misaligned")
+                    device_bytes(value.ptr, 0)
+                    written[value.mem] = written.get(value.mem, False) or not type_.startswith("const")
+                    words.append((list(written).index(value.mem) + 1, value.ptr - value.mem.ptr))
+            return [(memory._data, flag) for memory, flag in written.items()], words
+
+    def occupancy(function, threads, shared_bytes):
+        fits = shared_bytes <= functions[function].max_dynamic_shared_size_bytes
+        return hardware.blocks_per_multiprocessor * fits
+
+    def create_handle():
+        check_context()
+        handles[handle := next(numbers)] = local.device
+        return handle
+
+    def column_major(address, rows, columns, leading):
+        require(all(type(size) is int and 0 < size < 2**31 for size in (rows, columns, leading)), "a bad cuBLAS size")
+        require(leading >= rows, "a leading dimension is less than the matrix's rows")
+        values = device_bytes(address, 4 * (leading * (columns - 1) + rows)).view(np.float32)
+        return np.lib.stride_tricks.as_strided(values, (rows, columns), (4, 4 * leading))
+
+    def sgemm(handle, transa, transb, m, n, k, alpha, a, lda, b, ldb, beta, c, ldc):
+        require(handles.get(handle) == local.device, "the cuBLAS handle is destroyed, or of another device")
+        left = column_major(a, k, m, lda).T if transa else column_major(a, m, k, lda)
+        right = column_major(b, n, k, ldb).T if transb else column_major(b, k, n, ldb)
+        result = column_major(c, m, n, ldc)
+        require(not any(np.may_share_memory(result, each) for each in (left, right)), "a product overlaps its input")
+        alpha, beta = (ctypes.c_float.from_address(address).value for address in (alpha, beta))
+        calls["sgemm"] += 1
+
+        def run():
+            with np.errstate(all="ignore"):
+                result[...] = alpha * (left @ right) + (beta * result if beta else 0)
+
+        enqueue(local.stream, run)
+
+    runtime = SimpleNamespace(
+        getDeviceCount=lambda: hardware.device_count, memcpyAsync=memcpy_async, memcpyHostToDevice=1
+    )
+    cuda = SimpleNamespace(
+        **{each.__name__: each for each in (Device, Stream, Memory, MemoryPointer, MemoryPool, PinnedMemory)},
+        PinnedMemoryPointer=pinned_memory_pointer,
+        runtime=runtime,
+        driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=occupancy),
+        cublas=SimpleNamespace(create=create_handle, destroy=handles.pop, sgemm=sgemm, CUBLAS_OP_N=0, CUBLAS_OP_T=1),
+    )
+    return SimpleNamespace(cuda=cuda, RawModule=RawModule, RawKernel=RawKernel, calls=calls, hardware=hardware)
+
+
+def _host_bytes(address, size):
+    require(type(address) is int, f"a host address is a {type(address).__name__}")
+    return np.frombuffer((ctypes.c_byte * size).from_address(address), np.uint8)

@@ -1,0 +1,86 @@
+"""Every cell on every variant: ragged lengths, initial states, both directions and timespans."""
+
+import pytest
+
+from rnnserve.backends.cuda import open_cuda_backend
+from rnnserve.backends.cuda.device import Device
+from rnnserve.backends.cuda.plan import plans
+from rnnserve.model.chain import Chain
+from rnnserve.model.layers import Direction, Recurrent
+from tests.cuda.variants import PERSISTENT, VARIANTS, backend_with, check_variant, layout_of
+from tests.support.chains import CELLS, assert_matches_reference, dense_cfc, random_work, recurrent
+
+COMMON_CELLS = ("gru", "rnn_tanh", "lstm", "cfc")
+SHORT = (2, 3, 1)
+
+
+@pytest.mark.parametrize("kind", CELLS)
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_every_cell(any_gpu, rng, variant, kind):
+    # 37 units take two warps, and leave a part quad. 70 take two blocks of a grid, so two teams share the rows.
+    check_variant(rng, variant, kind, 70 if variant == "grid" else 37)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_one_unit_one_input_one_step(any_gpu, rng, variant):
+    check_variant(rng, variant, "lstm", 1, lengths=[1], inputs=1)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_absent_timespans_are_ones(any_gpu, rng, variant):
+    chain = Chain([recurrent(rng, "cfc", 5, 70 if variant == "grid" else 37)])
+    batch, carry = random_work(rng, chain, SHORT)
+    batch.timespans = None
+    assert_matches_reference(backend_with(variant, chain), chain, batch, carry)
+
+
+@pytest.mark.parametrize("variant", PERSISTENT)
+def test_many_rows_and_many_steps(any_gpu, rng, variant):
+    """More rows than blocks, and than the tiles of all teams; and enough steps for an error to build up."""
+    check_variant(rng, variant, "gru", 70 if variant == "grid" else 37, [200, *rng.integers(1, 4, 70).tolist()], [False])
+
+
+@pytest.mark.parametrize("hidden", [32, 64])
+def test_the_default_ncps_cfc_runs_in_one_block(any_gpu, rng, hidden):
+    chain = Chain([Recurrent(directions=(Direction(cell=dense_cfc(rng, 3, hidden, backbone=(128,))),))])
+    assert_matches_reference(backend_with("block", chain), chain, *random_work(rng, chain, SHORT))
+
+
+def widest(rng, kind, fits):
+    low, high = 1, 2048  # fits, does not
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(layout_of(rng, kind, middle)) else (low, middle)
+    return low
+
+
+@pytest.mark.parametrize("kind", COMMON_CELLS)
+@pytest.mark.parametrize("variant", PERSISTENT)
+def test_at_and_past_the_limit(any_gpu, rng, variant, kind):
+    limits = Device(0).limits
+    limit = widest(rng, kind, lambda layout: any(plans(variant, layout, limits)))
+    check_variant(rng, variant, kind, limit, SHORT)
+
+    chain = Chain([recurrent(rng, kind, 5, limit + 1)])
+    backend = open_cuda_backend(chain, 0)
+    assert backend.kernels.split(",")[0] == VARIANTS[VARIANTS.index(variant) + 1]
+    assert_matches_reference(backend, chain, *random_work(rng, chain, SHORT))
+
+
+@pytest.mark.parametrize(("kind", "hidden"), [("gru", 128), ("gru", 129), ("lstm", 104), ("lstm", 105), ("cfc", 112)])
+def test_where_a_block_runs_out_of_registers(emulated, rng, kind, hidden):
+    emulated.hardware.shared_bytes = 227 << 10
+    check_variant(rng, "block", kind, hidden, SHORT)
+
+
+def test_a_grid_of_1024_units_on_132_multiprocessors(emulated, rng):
+    emulated.hardware.multiprocessors = 132
+    check_variant(rng, "grid", "gru", 1024, [2, 1], [False])
+
+
+def test_4096_units(any_gpu, rng):
+    check_variant(rng, "cublas", "rnn_tanh", 4096, SHORT, [True])
+
+
+def test_the_general_product_over_several_tiles(any_gpu, rng):
+    check_variant(rng, "general", "gru", 65, [2] * 65, [False], inputs=129)

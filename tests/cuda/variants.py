@@ -1,0 +1,36 @@
+"""Backends held to one variant, with no self-check and no fallback to hide a fault."""
+
+from rnnserve.backends.cuda.backend import CudaBackend
+from rnnserve.backends.cuda.device import Device
+from rnnserve.backends.cuda.layout import Layout
+from rnnserve.backends.cuda.products import CublasProduct, GeneralProduct
+from rnnserve.backends.cuda.recurrence import Ladder, Projection, StepByStep, open_persistent
+from rnnserve.backends.stages import lower_cell
+from rnnserve.model.chain import Chain
+from tests.support.chains import BOTH, CELLS, assert_matches_reference, random_work, recurrent
+
+PERSISTENT = ("block", "grid")
+VARIANTS = (*PERSISTENT, "cublas", "general")
+RAGGED = (3, 7, 1, 4, 2, 7, 1, 2, 5, 1, 3)
+
+
+def backend_with(variant, chain):
+    gpu = Device(0)
+    with gpu.current():
+        product = (GeneralProduct if variant == "general" else CublasProduct)(gpu)
+        ladders = {}
+        for direction in chain.directions:
+            layout = Layout(lower_cell(direction.cell))
+            only = open_persistent(gpu, layout, variant) if variant in PERSISTENT else StepByStep(gpu, layout, product)
+            assert only is not None, f"the {variant} kernel does not fit"
+            ladders[direction] = Ladder(Projection(gpu, layout, product), [only])
+        return CudaBackend(gpu, chain, product, ladders)
+
+
+def check_variant(rng, variant, kind, hidden, lengths=RAGGED, reverse=BOTH, inputs=5):
+    chain = Chain([recurrent(rng, kind, inputs, hidden, reverse)])
+    assert_matches_reference(backend_with(variant, chain), chain, *random_work(rng, chain, lengths))
+
+
+def layout_of(rng, kind, hidden):
+    return Layout(lower_cell(CELLS[kind](rng, 1, hidden)))
