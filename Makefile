@@ -1,0 +1,58 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
+KERNELS := $(shell find kernels -type f)
+
+.PHONY: run test test-cuda test-sanitized lint fixtures bench bench-gpu soak fuzz
+
+run: .venv/installed
+	$(BIN)/rnnserve serve
+
+test: .venv/group-test
+	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/cuda
+
+test-cuda: .venv/group-test .venv/group-test-cuda
+	$(BIN)/python -m pytest -n 2 tests/cuda
+
+test-sanitized: .venv/group-test
+	scripts/test_sanitized.sh
+
+lint: .venv/group-test .venv/group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict
+
+fixtures:
+	tests/fixtures/burn/make.sh
+
+bench: .venv/group-test
+	$(BIN)/python -m benchmarks
+
+bench-gpu:
+	$(PYTHON) -m benchmarks.gpu
+
+soak: .venv/group-test .venv/group-soak
+	$(BIN)/python -m pytest -s tests/soak/*.py
+
+fuzz:
+	tests/fuzz/run.sh
+
+.venv/created:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
+		{ echo "rnnserve needs Python 3.11 or later: install one, and name it with make PYTHON=python3.12."; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(PIP) 'pip>=25.1'
+	@touch $@
+
+.venv/installed: pyproject.toml $(KERNELS) | compiler .venv/created
+	$(PIP) --editable '.[keras,valkey]'
+	@touch $@
+
+.venv/group-%: pyproject.toml | .venv/installed
+	$(PIP) --group $*
+	@touch $@
+
+.PHONY: compiler
+compiler:
+	@command -v $(firstword $(CXX)) >/dev/null || command -v c++ >/dev/null || command -v clang++ >/dev/null || \
+		{ echo "rnnserve needs a C++ compiler: install g++ or clang (on macOS, run xcode-select --install)."; exit 1; }
