@@ -143,4 +143,6 @@ def _state_index(path: Path) -> int | None:
 
 def _field_names(schema: type[BaseModel]) -> list[str]:
     description: dict[str, Any] = schema.model_json_schema()
-    return [name for part in (description, *description.get("$defs", {}).values()) for name in part.get("properties", ())]
+    return [
+        name for part in (description, *description.get("$defs", {}).values()) for name in part.get("properties", ())
+    ]

@@ -85,7 +85,9 @@ class Connection(asyncio.Protocol):
             self._upgrade(data[upgrade.args[0] :])
         except httptools.HttpParserError as error:
             cause = error.__context__
-            self._refuse(cause if isinstance(cause, Error) else InputError("this is not valid HTTP/1.1", code="malformed"))
+            self._refuse(
+                cause if isinstance(cause, Error) else InputError("this is not valid HTTP/1.1", code="malformed")
+            )
         else:
             # httptools gathers a header's value, however long, before it calls on_header.
             self._head_bytes += len(data) if in_head and self._receiving and self._incoming is None else 0

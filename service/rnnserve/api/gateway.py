@@ -52,7 +52,9 @@ class Gateway:
     async def answer(self, exchange: Exchange) -> Reply:
         """Never raises."""
         given = exchange.headers.get(b"x-request-id")
-        exchange.id = given if given and _CLIENT_ID.fullmatch(given) else b"%s-%d" % (self._id_prefix, next(self._serial))
+        exchange.id = (
+            given if given and _CLIENT_ID.fullmatch(given) else b"%s-%d" % (self._id_prefix, next(self._serial))
+        )
         try:
             if exchange.refusal is not None:
                 raise exchange.refusal

@@ -38,5 +38,10 @@ def state_json(chain: Chain, values: Array, position: int) -> dict[str, Any]:
     vectors = [values[span] for span in chain.state_spans]
     count = len(chain.hidden_sizes)
     if chain.cell_sizes:
-        return {"hidden": vectors[:count], "cell": vectors[count:], "position": position, "fingerprint": chain.fingerprint}
+        return {
+            "hidden": vectors[:count],
+            "cell": vectors[count:],
+            "position": position,
+            "fingerprint": chain.fingerprint,
+        }
     return {"hidden": vectors, "position": position, "fingerprint": chain.fingerprint}

@@ -23,7 +23,8 @@ from rnnserve.model.sequences import pack_sequences
 def run(
     path: Annotated[Path, typer.Argument(help="A model file, a manifest, or a folder with a model.toml.")],
     request: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="An infer body as .json, sequences as .npy, or - for standard input.")
+        Path,
+        typer.Argument(metavar="INPUT", help="An infer body as .json, sequences as .npy, or - for standard input."),
     ],
     device: Annotated[str, typer.Option(envvar="RNNSERVE_DEVICE", help="auto, cpu, cuda or cuda:N.")] = "auto",
     threads: Annotated[int | None, typer.Option(envvar="RNNSERVE_THREADS", help="Threads for the CPU kernels.")] = None,

@@ -42,7 +42,9 @@ def _read_settings(flags: dict[str, Any]) -> Settings:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
         source = _flag(name) if name in flags else _variable(name)
-        raise LoadError(f"{source} is {problem['input']!r}; {problem['msg'].replace('Input should', 'it should')}") from None
+        raise LoadError(
+            f"{source} is {problem['input']!r}; {problem['msg'].replace('Input should', 'it should')}"
+        ) from None
 
 
 def _flag(name: str) -> str:

@@ -105,7 +105,9 @@ class Batcher:
             ahead = self._lanes.steps_ahead(steps)
             wait = (ahead + steps) * self._seconds_per_step
             if ahead > 4 * steps and wait > 0.8 * seconds_left:
-                message = f"the queue ahead would take about {wait * 1000:.0f} ms, which leaves too little of timeout_ms"
+                message = (
+                    f"the queue ahead would take about {wait * 1000:.0f} ms, which leaves too little of timeout_ms"
+                )
                 raise UnavailableError(message, code="deadline_exceeded")
 
     def _step(self) -> None:

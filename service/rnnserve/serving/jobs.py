@@ -15,7 +15,18 @@ from rnnserve.serving.limits import Caller
 class Job:
     """Runs in one piece. When `done` resolves, `outputs` and `carry` are the answer."""
 
-    __slots__ = ("batch", "caller", "carry", "deadline", "done", "ended", "outputs", "queued_at", "steps_left", "suspect")
+    __slots__ = (
+        "batch",
+        "caller",
+        "carry",
+        "deadline",
+        "done",
+        "ended",
+        "outputs",
+        "queued_at",
+        "steps_left",
+        "suspect",
+    )
 
     outputs: Array
 

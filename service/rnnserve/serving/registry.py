@@ -76,7 +76,9 @@ class Registry:
                 logger.error("reload failed, and the loaded models stay: %s", error)
                 self._metrics.reloads.labels("failed").inc()
                 return False
-            outcomes = [await self._reload_one(name, path) for name, path in found.items() if name not in self._unloaded]
+            outcomes = [
+                await self._reload_one(name, path) for name, path in found.items() if name not in self._unloaded
+            ]
             self.problems = {name: problem for name, problem in self.problems.items() if name in found}
             # A broken manifest may have lost its `name`, so nothing counts as gone until everything loads.
             if all(outcomes):
@@ -110,7 +112,9 @@ class Registry:
             model = await asyncio.to_thread(self._load, path)
         except Exception as error:
             kept = "its old version stays" if name in self.models else "it is not served"
-            logger.error("%s could not be loaded, so %s: %s", name, kept, error, exc_info=not isinstance(error, LoadError))
+            logger.error(
+                "%s could not be loaded, so %s: %s", name, kept, error, exc_info=not isinstance(error, LoadError)
+            )
             self.problems[name] = str(error)
             self._metrics.reloads.labels("failed").inc()
             return False
