@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m benchmarks` measures rnnserve beside its peers (docs/performance.md)."""
