@@ -76,6 +76,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         settings = self._service.settings
+        self._start(self._service.streams.maintain())
         if settings.watch:
             self._start(watch_files(self._service.registry))
         host, port = (sockets or [])[0].getsockname()[:2]

@@ -54,7 +54,7 @@ def prepare(
             if state is not None:
                 carry.positions[index] = read_state(chain, state, carry.states[index], index)
     if chain.max_position is not None:
-        _check_positions(chain.max_position, carry.positions, lengths)
+        check_positions(chain.max_position, carry.positions, lengths)
     return Batch(steps, lengths, keep, None if timespans is None else _join_timespans(chain, timespans, lengths)), carry
 
 
@@ -162,7 +162,7 @@ def _expect_one_each(name: str, items: object, count: int) -> None:
         raise InputError(f"{name} has {len(items)} entries for {count} sequences; expected one for each")
 
 
-def _check_positions(limit: int, positions: list[int], lengths: list[int]) -> None:
+def check_positions(limit: int, positions: list[int], lengths: list[int]) -> None:
     for index, (position, length) in enumerate(zip(positions, lengths, strict=True)):
         if position + length > limit:
             step = max(0, limit - position)

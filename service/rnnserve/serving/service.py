@@ -10,6 +10,7 @@ from rnnserve.serving.limits import ByteBudget
 from rnnserve.serving.metrics import Metrics
 from rnnserve.serving.registry import Registry
 from rnnserve.serving.settings import Settings
+from rnnserve.serving.streams import Streams
 
 T = TypeVar("T")
 
@@ -22,15 +23,23 @@ class Service:
         self.metrics = Metrics()
         self.budget = ByteBudget(settings)
         self.metrics.held_bytes.set_function(lambda: self.budget.held)
+        self.streams = Streams(settings)
         self.registry = Registry(paths, settings, self.metrics)
         self.draining = False  # set on SIGTERM: not ready, but still serving
         self.closing = asyncio.Event()  # set after that: WebSockets should finish their chunk and close
         self.websockets = 0  # how many are open; shutdown waits for none
+        self.metrics.open_streams.labels("stored").set_function(lambda: self.streams.store.count)
+        self.metrics.open_streams.labels("websocket").set_function(lambda: self.websockets)
         self._codec_threads = ThreadPoolExecutor(2, "rnnserve-codec")
 
     async def off_loop(self, function: Callable[..., T], *arguments: object) -> T:
         """For work on more than INLINE_BYTES."""
         return await asyncio.get_running_loop().run_in_executor(self._codec_threads, function, *arguments)
 
+    async def sized(self, size: int, function: Callable[..., T], *arguments: object) -> T:
+        """Calls `function` here or off the loop, as suits work on `size` bytes."""
+        return function(*arguments) if size <= INLINE_BYTES else await self.off_loop(function, *arguments)
+
     async def close(self) -> None:
         """Called once, after the last request."""
+        await self.streams.store.close()

@@ -1,0 +1,45 @@
+"""What holds for a stream's next chunk, wherever its state is kept."""
+
+from rnnserve.errors import ConflictError, InputError
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.chain import Chain
+from rnnserve.model.request import check_positions, read_state
+from rnnserve.model.state import State
+from rnnserve.serving.streams.entry import Entry
+
+
+def check_streamable(chain: Chain) -> None:
+    if not chain.streamable:
+        why = "reads time backwards" if chain.runs_whole else "pools over all steps"
+        raise InputError(f"the model {why}, so it cannot be streamed; send whole sequences", code="not_streamable")
+
+
+def first_entry(chain: Chain, state: State | None) -> Entry:
+    check_streamable(chain)
+    values = chain.initial_state.copy()
+    position = 0 if state is None else read_state(chain, state, values)
+    return Entry.opened(chain, values, position)
+
+
+def check_weights(chain: Chain, entry: Entry) -> None:
+    if entry.fingerprint != chain.fingerprint:
+        raise ConflictError(
+            f"the stream's state was made by other weights (fingerprint {entry.fingerprint!r}; the model's is "
+            f"{chain.fingerprint!r}); start again, or set its state without the fingerprint to carry it over",
+            position=entry.position,
+        )
+
+
+def carry_for(chain: Chain, entry: Entry, batch: Batch, position: int | None) -> Carry:
+    """A copy of the entry's state to run `batch` from. `position` is where the client believes the stream is."""
+    check_weights(chain, entry)
+    if position is not None and position != entry.position:
+        raise wrong_position(f"this chunk is for position {position}", entry)
+    if chain.max_position is not None:
+        check_positions(chain.max_position, [entry.position], batch.lengths)
+    return Carry(entry.state[None].copy(), [entry.position])
+
+
+def wrong_position(problem: str, entry: Entry) -> ConflictError:
+    message = f"{problem}, and was not applied: the stream is at position {entry.position}"
+    return ConflictError(message, code="wrong_position", position=entry.position)

@@ -1,0 +1,32 @@
+"""What streams need of a place to keep their entries."""
+
+from typing import Protocol
+
+from rnnserve.errors import UnavailableError
+
+
+class Store(Protocol):
+    """Used on the event loop only. Any method may raise UnavailableError."""
+
+    @property
+    def count(self) -> int:
+        """The open streams, as last seen."""
+
+    async def get(self, key: str, *, renew: bool) -> bytes | None:
+        """None if there is no entry, or it has expired. `renew` starts its time-to-live again."""
+
+    async def swap(self, key: str, version: bytes | None, entry: bytes | None) -> bool:
+        """Atomically: if the key's entry has this version (None: if there is none), replace it (None: delete it).
+
+        Raises `too_many_streams` rather than add an entry beyond the cap.
+        """
+
+    async def sweep(self) -> None:
+        """Called every second, to let go of what has expired."""
+
+    async def close(self) -> None: ...
+
+
+def too_many_streams(limit: int) -> UnavailableError:
+    message = f"the limit of {limit} open streams is reached (max_streams); delete one, or wait for one to expire"
+    return UnavailableError(message, code="too_many_streams")

@@ -1,0 +1,202 @@
+"""Named streams. Every change is a read, then a compare-and-set, so any replica can take any request."""
+
+import asyncio
+from contextlib import suppress
+from time import monotonic
+
+import numpy as np
+
+from rnnserve.errors import ConflictError, Error, InputError, NotFoundError, UnavailableError
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.state import State
+from rnnserve.model.tensors import Array
+from rnnserve.serving.limits import Caller
+from rnnserve.serving.registry import Served
+from rnnserve.serving.settings import MIB, Settings
+from rnnserve.serving.streams import rules
+from rnnserve.serving.streams.entry import Entry, Kept, chunk_digest, version_of
+from rnnserve.serving.streams.memory import MemoryStore
+from rnnserve.serving.streams.store import Store
+from rnnserve.serving.streams.turns import Turns
+
+MAX_ID_BYTES = 256
+
+_ATTEMPTS = 64  # an attempt fails only when another request has changed the stream meanwhile
+
+
+class Streams:
+    def __init__(self, settings: Settings, store: Store | None = None) -> None:
+        self._settings = settings
+        self.store = store or _make_store(settings)
+        self._turns = Turns()
+
+    async def open(self, served: Served, stream_id: str, state: State | None = None, reset: bool = False) -> int:
+        """Returns the position. Without `reset` it discards nothing, and may be repeated until the first chunk."""
+        key, entry = _key(served.name, stream_id), rules.first_entry(served.chain, state)
+        for _ in range(_ATTEMPTS):
+            raw = await self.store.get(key, renew=True)
+            if raw is not None and not reset:
+                old = Entry.decode(raw)
+                if old.fingerprint == entry.fingerprint and _is_unused_at(old, entry.state, entry.position):
+                    return entry.position
+                if not _is_unused_at(old, served.chain.initial_state, 0):
+                    raise ConflictError(
+                        f"stream {stream_id!r} is already open, at position {old.position}; continue it, or send "
+                        '{"reset": true} to discard its state',
+                        code="stream_exists",
+                        position=old.position,
+                    )
+            if await self.store.swap(key, version_of(raw), entry.encode()):
+                return entry.position
+        raise _contended()
+
+    async def export(self, model: str, stream_id: str) -> State:
+        """Works whatever has become of the model. Does not put off the stream's expiry."""
+        return Entry.decode(await self._find(model, stream_id, renew=False)).to_state()
+
+    async def delete(self, model: str, stream_id: str) -> None:
+        for _ in range(_ATTEMPTS):
+            raw = await self._find(model, stream_id, renew=False)
+            if await self.store.swap(_key(model, stream_id), version_of(raw), None):
+                return
+        raise _contended()
+
+    async def check_weights(self, served: Served, stream_id: str) -> None:
+        """Raises `model_changed` if the stream can be read, and other weights made its state."""
+        with suppress(NotFoundError, UnavailableError):
+            rules.check_weights(served.chain, Entry.decode(await self._find(served.name, stream_id, renew=False)))
+
+    async def advance(
+        self,
+        served: Served,
+        stream_id: str,
+        batch: Batch,
+        position: int,
+        caller: Caller,
+        timeout_ms: float | None = None,
+        since: float | None = None,
+    ) -> tuple[Array, int]:
+        """Applies a one-row batch at `position`, at most once. Returns the kept outputs and the next position."""
+        chain, key = served.chain, _key(served.name, stream_id)
+        digest = await _digest(batch, position)
+        raw = await self._find(served.name, stream_id, renew=True)
+        entry = Entry.decode(raw)
+        if entry.digest != digest:
+            carry = rules.carry_for(chain, entry, batch, position)
+            outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
+            if await self._commit(key, raw, self._after(entry, digest, outputs, carry), caller):
+                return outputs, carry.positions[0]
+            opening, entry = entry.opening, Entry.decode(await self._find(served.name, stream_id, renew=False))
+            if entry.opening != opening:
+                raise rules.wrong_position("this chunk was running when the stream was opened again", entry)
+            if entry.digest != digest:
+                raise rules.wrong_position(f"this chunk lost position {position} to another", entry)
+
+        # A repeat of the last chunk. Outputs that were kept are its answer even if the weights have changed since.
+        if entry.kept == Kept.OUTPUTS and len(entry.kept_values) == batch.keep[0] * chain.output_size:
+            return entry.kept_values.reshape(-1, chain.output_size), entry.position
+        carry = rules.carry_for(chain, entry._replace(state=entry.kept_values, position=position), batch, position)
+        outputs, _ = await served.batcher.run(batch, carry, caller, timeout_ms, since)
+        return outputs, entry.position
+
+    async def advance_sequence(
+        self,
+        served: Served,
+        stream_id: str,
+        batch: Batch,
+        caller: Caller,
+        timeout_ms: float | None = None,
+        since: float | None = None,
+        *,
+        start: Carry | None = None,
+        end: bool = False,
+    ) -> tuple[Array, Carry]:
+        """Applies a one-row batch wherever the stream is, in order of arrival; as `Batcher.run` returns.
+
+        `start` opens or resets the stream at that carry first, and `end` deletes it after. All happens, or nothing.
+        """
+        chain, key, since = served.chain, _key(served.name, stream_id), since or monotonic()
+        if len(batch.lengths) != 1:
+            raise InputError(f"the request has {len(batch.lengths)} sequences; a stream takes one at a time")
+        if start is None or not end:
+            rules.check_streamable(chain)
+        async with self._turns.take(key, since + (timeout_ms or self._settings.timeout_ms) / 1000 - monotonic()):
+            opening = None
+            for _ in range(_ATTEMPTS):
+                if start is None:
+                    raw: bytes | None
+                    entry = Entry.decode(raw := await self._find(served.name, stream_id, renew=True))
+                    if opening not in (None, entry.opening):
+                        raise rules.wrong_position("this chunk was running when the stream was opened again", entry)
+                    opening = entry.opening
+                else:
+                    raw = await self.store.get(key, renew=True)
+                    entry = Entry.opened(chain, start.states[0], start.positions[0])
+                carry = rules.carry_for(chain, entry, batch, None)
+                if start is not None and start.accumulators is not None:
+                    carry.accumulators = start.accumulators.copy()
+                outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
+                after = None if end else self._after(entry, await _digest(batch, entry.position), outputs, carry)
+                if await self._commit(key, raw, after, caller):
+                    return outputs, carry
+        raise _contended()
+
+    async def maintain(self) -> None:
+        """Runs for as long as the server does."""
+        while True:
+            with suppress(UnavailableError):
+                await self.store.sweep()
+            await asyncio.sleep(1)
+
+    async def _find(self, model: str, stream_id: str, renew: bool) -> bytes:
+        raw = await self.store.get(_key(model, stream_id), renew=renew)
+        if raw is None:
+            raise NotFoundError(
+                f"there is no stream {stream_id!r}: it was never opened, or was deleted, or was idle for "
+                f"{self._settings.stream_ttl_s:g} s (stream_ttl_s)",
+                code="stream_not_found",
+            )
+        return raw
+
+    def _after(self, entry: Entry, digest: bytes, outputs: Array, carry: Carry) -> Entry:
+        small = outputs.nbytes <= self._settings.max_stream_reply_bytes
+        kept, values = (Kept.OUTPUTS, outputs.ravel()) if small else (Kept.EARLIER_STATE, entry.state)
+        return entry._replace(
+            position=carry.positions[0], state=carry.states[0], digest=digest, kept=kept, kept_values=values
+        )
+
+    async def _commit(self, key: str, before: bytes | None, after: Entry | None, caller: Caller) -> bool:
+        if caller.gone:  # it has given up, and counts the chunk as failed
+            raise Error("the caller has gone", code="disconnected")
+        return await self.store.swap(key, version_of(before), None if after is None else after.encode())
+
+
+def _make_store(settings: Settings) -> Store:
+    return MemoryStore(settings.stream_ttl_s, settings.max_streams)
+
+
+def _key(model: str, stream_id: str) -> str:
+    """A model's name in a route has no slash, so no two streams share a key."""
+    try:
+        size = len(stream_id.encode())
+    except UnicodeError:
+        size = None
+    if size is None or "\ufffd" in stream_id:  # what any broken UTF-8 in a URL becomes, so ids would merge
+        raise InputError("the stream's id is not valid UTF-8")
+    if not 0 < size <= MAX_ID_BYTES:
+        raise InputError(f"the stream's id has {size} bytes; expected 1 to {MAX_ID_BYTES}")
+    return f"{model}/{stream_id}"
+
+
+def _is_unused_at(entry: Entry, state: Array, position: int) -> bool:
+    return entry.kept == Kept.NOTHING and entry.position == position and np.array_equal(entry.state, state)
+
+
+async def _digest(batch: Batch, position: int) -> bytes:
+    if batch.steps.nbytes <= MIB:
+        return chunk_digest(batch, position)
+    return await asyncio.to_thread(chunk_digest, batch, position)
+
+
+def _contended() -> UnavailableError:
+    return UnavailableError("other requests keep changing the stream; retry shortly", code="overloaded")
