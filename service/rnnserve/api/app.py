@@ -19,6 +19,7 @@ def create_app(service: Service) -> FastAPI:
         title="rnnserve",
         summary="POST sequences to a recurrent model; get its outputs and final states.",
         version=version("rnnserve"),
+        openapi_url=None,
         docs_url=None,
         redoc_url=None,
         redirect_slashes=False,

@@ -1,0 +1,47 @@
+"""Examples for the OpenAPI description that run, as they stand, on the models being served."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from rnnserve.model.chain import Chain
+from rnnserve.serving.registry import Served
+
+Json = dict[str, Any]
+
+_MAX_MODELS = 50
+_MAX_STEPS = 3
+_MAX_NUMBERS = 24  # the page gives each a line, so a wide model gets fewer steps
+
+
+def add_examples(document: Json, models: Sequence[Served]) -> None:
+    """Each list of examples has the same models in the same order, so that the first of each go together."""
+    for path, operations in document["paths"].items():
+        fitting = [served for served in models if served.chain.streamable or "/streams/" not in path][:_MAX_MODELS]
+        for method, operation in operations.items():
+            for parameter in operation.get("parameters", ()):
+                if parameter["name"] == "name" and fitting:
+                    parameter["examples"] = {served.name: {"value": served.name} for served in fitting}
+                elif parameter["name"] in _PARAMETERS:
+                    parameter["example"] = _PARAMETERS[parameter["name"]]
+            body = _BODIES.get((method, path))
+            if body and fitting:
+                examples = {served.name: {"value": body(served.chain)} for served in fitting}
+                operation["requestBody"]["content"]["application/json"]["examples"] = examples
+
+
+def _steps(chain: Chain) -> list[Any]:
+    count = min(_MAX_STEPS, max(1, _MAX_NUMBERS // chain.input_size), chain.max_position or _MAX_STEPS)
+    if chain.vocabulary_size:
+        return [(step + 1) % chain.vocabulary_size for step in range(count)]
+    return [[(1 + (step + column) % 9) / 10 for column in range(chain.input_size)] for step in range(count)]
+
+
+def _infer(chain: Chain) -> Json:
+    steps = _steps(chain)
+    return {"sequences": [steps]} | ({"timespans": [[1.0] * len(steps)]} if chain.accepts_timespans else {})
+
+
+_PARAMETERS: Json = {}
+_BODIES: dict[tuple[str, str], Callable[[Chain], Json]] = {
+    ("post", "/v1/models/{name}/infer"): _infer,
+}
