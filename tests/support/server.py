@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
+from prometheus_client.parser import text_string_to_metric_families
 
 RNNSERVE = [sys.executable, "-m", "rnnserve"]
 
@@ -45,11 +46,12 @@ def run_cli(*arguments, env=None, cwd=None):
 
 
 @contextmanager
-def serve(*arguments, env=None, port=None):
-    """Yields once the server is ready; ends it afterwards."""
+def serve(*arguments, env=None, port=None, tls=None):
+    """Yields once the server is ready; ends it afterwards. `tls` is an SSL context that trusts its certificate."""
     port = port or free_port()
-    url = f"http://127.0.0.1:{port}"
-    with tempfile.TemporaryDirectory() as folder, httpx.Client(base_url=url, timeout=60, trust_env=False) as http:
+    url = f"{'https' if tls else 'http'}://127.0.0.1:{port}"
+    http = httpx.Client(base_url=url, timeout=60, trust_env=False, verify=tls or False)
+    with tempfile.TemporaryDirectory() as folder, http:
         log_path = Path(folder, "server.log")
         with log_path.open("w") as log:
             process = subprocess.Popen(
@@ -76,3 +78,28 @@ def _wait_until_ready(http, process, log_path):
             pass
         time.sleep(0.05)
     raise AssertionError(f"the server did not become ready:\n{log_path.read_text()}")
+
+
+def wait_for(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not (outcome := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return outcome
+
+
+def metric(server, name, **labels):
+    """The sum of the samples of rnnserve_NAME that have these labels."""
+    return sum(
+        sample.value
+        for family in text_string_to_metric_families(server.http.get("/metrics").text)
+        for sample in family.samples
+        if sample.name == f"rnnserve_{name}" and labels.items() <= sample.labels.items()
+    )
+
+
+def assert_refused(reply, status, code, *words, **places):
+    body = reply.json()
+    assert (reply.status_code, body["code"]) == (status, code), body
+    assert all(word in body["error"] for word in words), body
+    assert {key: body.get(key) for key in places} == places, body
