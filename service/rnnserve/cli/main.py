@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from rnnserve.cli.inspect import inspect
+from rnnserve.cli.loadtest import loadtest
 from rnnserve.cli.run import run
 from rnnserve.cli.serve import serve
 from rnnserve.errors import Error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (serve, inspect, run):
+for command in (serve, inspect, run, loadtest):
     app.command()(command)
 
 
