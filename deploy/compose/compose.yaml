@@ -1,0 +1,87 @@
+# docker compose up --build                                        one server, on port 8000
+# docker compose --profile replicas up --build --scale rnnserve=0  replicas behind a proxy, on port 8080
+name: rnnserve
+
+x-confined: &confined
+  restart: unless-stopped
+  read_only: true
+  cap_drop: [ALL]
+  security_opt: ["no-new-privileges:true"]
+
+x-server: &server
+  <<: *confined
+  build:
+    context: ../..
+    target: cpu
+  tmpfs: [/tmp]
+  volumes:
+    - ${MODELS:-./models}:/models:ro
+  stop_grace_period: 30s # above shutdown_delay_s + shutdown_timeout_s + 2
+
+services:
+  rnnserve:
+    <<: *server
+    ports:
+      - ${BIND:-127.0.0.1}:${PORT:-8000}:8000
+    environment:
+      RNNSERVE_API_KEY: ${RNNSERVE_API_KEY:-}
+
+  replica:
+    <<: *server
+    profiles: [replicas]
+    deploy:
+      replicas: ${REPLICAS:-2}
+    environment:
+      RNNSERVE_API_KEY: ${RNNSERVE_API_KEY:-}
+      RNNSERVE_STREAM_STORE: valkey://valkey:6379
+      RNNSERVE_SHUTDOWN_DELAY_S: "5" # the proxy notices within 2
+    depends_on:
+      valkey:
+        condition: service_healthy
+
+  proxy:
+    <<: *confined
+    profiles: [replicas]
+    image: haproxy:3.2-alpine
+    ports:
+      - ${BIND:-127.0.0.1}:${PROXY_PORT:-8080}:8080
+    volumes:
+      - ./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro
+    ulimits:
+      nofile: 32768 # two for each of its connections
+    stop_grace_period: 30s
+    depends_on: [replica]
+
+  valkey:
+    <<: *confined
+    profiles: [replicas]
+    image: valkey/valkey:8.1-alpine
+    user: valkey
+    # Nothing is saved, and no stream is evicted: a full store refuses writes.
+    command: [valkey-server, --save, "", --maxmemory, 768mb, --maxmemory-policy, noeviction]
+    healthcheck:
+      test: [CMD, valkey-cli, ping]
+      interval: 5s
+
+  prometheus:
+    <<: *confined
+    profiles: [replicas]
+    image: prom/prometheus:v3.5.0
+    ports:
+      - 127.0.0.1:${PROMETHEUS_PORT:-9090}:9090 # it has no password, so BIND does not apply
+    environment:
+      RNNSERVE_API_KEY: ${RNNSERVE_API_KEY:-}
+    # /metrics needs the key, and Prometheus reads secrets only from files.
+    entrypoint: [sh, -c]
+    command:
+      - >-
+        printf %s "$$RNNSERVE_API_KEY" > /tmp/api-key &&
+        exec prometheus --config.file=/etc/prometheus/prometheus.yml --storage.tsdb.path=/prometheus
+    tmpfs: [/tmp]
+    volumes:
+      - ./prometheus.yml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yml:/etc/prometheus/alerts.yml:ro
+      - prometheus:/prometheus
+
+volumes:
+  prometheus:
