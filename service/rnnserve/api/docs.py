@@ -1,10 +1,11 @@
 """/docs and /openapi.json. The page loads nothing from elsewhere, and works under any path prefix."""
 
+import json
+from copy import deepcopy
 from functools import cache
 from importlib.resources import files
 from typing import Any
 
-import orjson
 from fastapi import FastAPI
 
 from rnnserve.api.access import PROBES
@@ -55,12 +56,13 @@ def add_docs(app: FastAPI, service: Service) -> None:
                 return False
             return True
 
-        document = orjson.loads(orjson.dumps(app.openapi()))  # a copy: FastAPI keeps its own
+        document = deepcopy(app.openapi())  # FastAPI keeps the original
         if not may_list_models({}):
             _require_key(document)
         if may_list_models(exchange.headers):
             add_examples(document, list(service.registry.models.values()))
-        return Reply(orjson.dumps(document), headers=[*JSON, (b"cache-control", b"no-store")])
+        # Not orjson, since a schema's bounds may be beyond 64 bits.
+        return Reply(json.dumps(document).encode(), headers=[*JSON, (b"cache-control", b"no-store")])
 
 
 @cache

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from rnnserve.api.oip.signature import VERSION, input_specs
 from rnnserve.model.chain import Chain
 from rnnserve.serving.registry import Served
 
@@ -23,10 +24,13 @@ def add_examples(document: Json, models: Sequence[Served]) -> None:
                     parameter["examples"] = {served.name: {"value": served.name} for served in fitting}
                 elif parameter["name"] in _PARAMETERS:
                     parameter["example"] = _PARAMETERS[parameter["name"]]
-            body = _BODIES.get((method, path))
-            if body and fitting:
-                examples = {served.name: {"value": body(served.chain)} for served in fitting}
-                operation["requestBody"]["content"]["application/json"]["examples"] = examples
+            if "requestBody" not in operation:
+                continue
+            content = operation["requestBody"]["content"]["application/json"]
+            if body := _BODIES.get((method, path)):
+                content["examples"] = {served.name: {"value": body(served.chain)} for served in fitting}
+            elif not operation["requestBody"].get("required"):
+                content["example"] = {}  # else the page makes up a value for every field
 
 
 def _steps(chain: Chain) -> list[Any]:
@@ -41,7 +45,21 @@ def _infer(chain: Chain) -> Json:
     return {"sequences": [steps]} | ({"timespans": [[1.0] * len(steps)]} if chain.accepts_timespans else {})
 
 
-_PARAMETERS: Json = {}
+def _chunk(chain: Chain) -> Json:
+    return {"steps": _steps(chain), "position": 0}
+
+
+def _tensors(chain: Chain) -> Json:
+    steps, spec = _steps(chain), input_specs(chain)["input"]
+    shape = [1, len(steps), *spec.axes[2:]]
+    return {"inputs": [{"name": "input", "shape": shape, "datatype": spec.datatype, "data": [steps]}]}
+
+
+_PARAMETERS: Json = {"id": "example", "version": VERSION}
 _BODIES: dict[tuple[str, str], Callable[[Chain], Json]] = {
     ("post", "/v1/models/{name}/infer"): _infer,
+    ("put", "/v1/models/{name}/streams/{id}"): lambda _: {"reset": True},
+    ("post", "/v1/models/{name}/streams/{id}"): _chunk,
+    ("post", "/v2/models/{name}/infer"): _tensors,
+    ("post", "/v2/models/{name}/versions/{version}/infer"): _tensors,
 }

@@ -1,0 +1,137 @@
+"""/docs and /openapi.json, as a browser would ask for them."""
+
+import re
+import shutil
+import signal
+import time
+from urllib.parse import urljoin
+
+import numpy as np
+import pytest
+
+from tests.support.manifests import save_manifest, save_weights
+from tests.support.server import serve
+from tests.support.zoo import save_gru, save_zoo
+
+KEY = {"Authorization": "Bearer sesame"}
+INFER = "/v1/models/{name}/infer"
+
+
+@pytest.fixture(scope="module")
+def demos():
+    with serve() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    save_zoo(root)
+    save_gru(root / "very-wide", inputs=4093)
+    save_weights(root / "one-token" / "net.safetensors", **{"words.weight": np.ones((1, 2))})
+    save_manifest(root / "one-token", "embedding:words", '{ type = "positional_encoding", max_sequence_size = 1 }')
+    return root
+
+
+@pytest.fixture(scope="module")
+def locked(folder):
+    with serve(folder, env={"RNNSERVE_API_KEY": "sesame"}) as server:
+        yield server
+
+
+def requests_for(document, model):
+    """What the page sends for each operation that offers this model, or needs none, in the page's order."""
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            content = operation.get("requestBody", {}).get("content", {}).get("application/json", {})
+            parts = {part["name"]: part for part in operation.get("parameters", [])} | {"body": content}
+            offers = [list(part["examples"]) for part in parts.values() if "examples" in part]
+            assert all(offer == offers[0] for offer in offers), path
+            if not offers or model in offers[0]:
+                values = {
+                    name: part["examples"][model]["value"] if "examples" in part else part.get("example")
+                    for name, part in parts.items()
+                }
+                yield method, path.format_map(values), values["body"]
+
+
+def offered(document, path=INFER):
+    return list(document["paths"][path]["post"]["parameters"][0]["examples"])
+
+
+@pytest.mark.parametrize("which", ["demos", "locked"])
+def test_every_example_works_for_every_model(request, which):
+    http = request.getfixturevalue(which).http
+    document = http.get("/openapi.json", headers=KEY).json()
+    names = [model["name"] for model in http.get("/v1/models", headers=KEY).json()["models"]]
+    assert offered(document) == names
+    for name in names:
+        sent = set()
+        for method, url, body in requests_for(document, name):
+            if not url.endswith("load"):  # these two are off by default
+                reply = http.request(method, url, json=body, headers=KEY)
+                assert reply.status_code == 200, (method, url, reply.text)
+                sent.add(url)
+        assert {f"/v1/models/{name}/infer", f"/v2/models/{name}/infer"} <= sent
+
+
+def test_streams_offer_only_models_that_stream(locked):
+    document = locked.http.get("/openapi.json", headers=KEY).json()
+    assert set(offered(document)) - set(offered(document, "/v1/models/{name}/streams/{id}")) == {"both-ways", "mean"}
+
+
+@pytest.mark.parametrize("headers", [{}, {"Authorization": "Bearer wrong"}])
+def test_without_the_key_nothing_depends_on_the_models(locked, headers):
+    assert "very-wide" in locked.http.get("/openapi.json", headers=KEY).text
+    reply = locked.http.get("/openapi.json", headers=headers)
+    assert reply.status_code == 200
+    assert reply.headers["cache-control"] == "no-store"
+    assert not re.search(r'very-wide|one-token|4093|"examples?"', reply.text)
+
+
+def test_the_key_is_asked_for_exactly_where_it_is_needed(locked, demos):
+    assert "securitySchemes" not in demos.http.get("/openapi.json").text
+    document = locked.http.get("/openapi.json").json()
+    assert document["components"]["securitySchemes"] == {"apiKey": {"type": "http", "scheme": "bearer"}}
+    for path, operations in document["paths"].items():
+        for method, operation in operations.items():
+            refused = locked.http.request(method, re.sub(r"{\w+}", "x", path)).status_code == 401
+            assert refused == ("security" in operation), path
+
+
+def test_examples_follow_a_reload(locked, folder):
+    shutil.rmtree(folder / "gru")
+    save_gru(folder / "new", inputs=2)
+    save_gru(folder / "very-wide", inputs=4092)
+    locked.process.send_signal(signal.SIGHUP)
+    deadline = time.monotonic() + 30
+    while "gru" in offered(document := locked.http.get("/openapi.json", headers=KEY).json()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    for name in ("new", "very-wide"):
+        body = document["paths"][INFER]["post"]["requestBody"]["content"]["application/json"]["examples"][name]["value"]
+        assert locked.http.post(INFER.format(name=name), json=body, headers=KEY).status_code == 200
+
+
+def test_the_page_and_its_assets_need_no_key_no_internet_and_no_fixed_prefix(locked):
+    page = locked.http.get("/docs")
+    assert "default-src 'self'" in page.headers["content-security-policy"]
+    links = re.findall(r'(?:src|href)="(?!data:)([^"]+)"', page.text)
+    assert len(links) == 3
+    for link in links:
+        assert urljoin("http://proxy.test/ml/docs", link).startswith("http://proxy.test/ml/docs/")
+        asset = locked.http.get(urljoin("/docs", link))
+        assert asset.status_code == 200
+        assert asset.headers["content-type"].startswith("text/css" if link.endswith(".css") else "text/javascript")
+    assert urljoin("/ml/docs/", locked.http.get("/docs/").headers["location"]) == "/ml/docs"
+
+
+def test_swagger_ui_can_read_openapi_3_1(demos):
+    assert demos.http.get("/openapi.json").json()["openapi"].startswith("3.1")
+    assert int(re.search(r'PACKAGE_VERSION:"(\d+)', demos.http.get("/docs/swagger-ui-bundle.js").text)[1]) >= 5
+
+
+@pytest.mark.parametrize("name", ["nothing.js", "docs.py", "..%2Fdocs.py", "..%2Fv1%2Fmodels"])
+def test_only_the_assets_are_served_under_docs(locked, name):
+    reply = locked.http.get(f"/docs/{name}")
+    assert (reply.status_code, reply.json()["code"]) == (404, "not_found")
