@@ -14,7 +14,7 @@ test: .venv/group-test
 test-cuda: .venv/group-test .venv/group-test-cuda
 	$(BIN)/python -m pytest -n 2 tests/cuda
 
-test-sanitized: .venv/group-test
+test-sanitized:
 	scripts/test_sanitized.sh
 
 lint: .venv/group-test .venv/group-lint
@@ -34,7 +34,7 @@ bench-gpu:
 soak: .venv/group-test .venv/group-soak
 	$(BIN)/python -m pytest -s tests/soak/*.py
 
-fuzz:
+fuzz: .venv/group-test
 	tests/fuzz/run.sh
 
 .venv/created:

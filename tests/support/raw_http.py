@@ -13,7 +13,6 @@ def post(path, body, *headers, length=True):
 
 class RawConnection:
     def __init__(self, connection):
-        self.socket = connection
         self.send = connection.sendall
         self.incoming = connection.makefile("rb")
 
@@ -23,9 +22,6 @@ class RawConnection:
         return httpx.Response(
             status, headers=headers, content=self.incoming.read(int(headers.get("content-length", 0)))
         )
-
-    def finish_sending(self):
-        self.socket.shutdown(socket.SHUT_WR)
 
     def is_closed(self):
         return self.incoming.read(1) == b""

@@ -41,7 +41,7 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpRequestParser(self)
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
-        self._head_bytes = 0
+        self._gathered_bytes = 0  # since the start of a request, or the last of its body
         self._parts: list[bytes] = []
         self._body_bytes = 0
         self._receiving = False  # part of a request has come
@@ -76,23 +76,20 @@ class Connection(asyncio.Protocol):
             self._transport.close()
 
     def data_received(self, data: bytes) -> None:
-        if self._last_request:
-            return
-        in_head = self._receiving and self._incoming is None
-        try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            cause = error.__context__
-            self._refuse(
-                cause if isinstance(cause, Error) else InputError("this is not valid HTTP/1.1", code="malformed")
-            )
-        else:
-            # httptools gathers a header's value, however long, before it calls on_header.
-            self._head_bytes += len(data) if in_head and self._receiving and self._incoming is None else 0
-            if self._head_bytes > 2 * MAX_HEAD_BYTES:
-                self._refuse(_head_too_large())
+        while data and not self._last_request:
+            # httptools gathers a header or a trailer, however long, before it calls on_header.
+            self._gathered_bytes += len(data)
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._upgrade(data[upgrade.args[0] :])
+            except httptools.HttpParserError as error:
+                cause = error.__context__
+                self._refuse(cause if isinstance(cause, Error) else _malformed("this is not valid HTTP/1.1"))
+            else:
+                if self._gathered_bytes > 2 * MAX_HEAD_BYTES:
+                    self._refuse(_head_too_large())
+                return
 
     def pause_writing(self) -> None:
         self._writable = self._loop.create_future()
@@ -104,7 +101,7 @@ class Connection(asyncio.Protocol):
         self._writable, self._write_deadline = None, inf
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._head_bytes, self._body_bytes = b"", {}, 0, 0
+        self._url, self._headers, self._gathered_bytes, self._body_bytes = b"", {}, 0, 0
         self._receiving = True
         if not self._over_capacity:
             self._read_deadline = monotonic() + self._settings.transfer_timeout_s
@@ -136,6 +133,7 @@ class Connection(asyncio.Protocol):
 
     def on_body(self, body: bytes) -> None:
         exchange = cast(Exchange, self._incoming)
+        self._gathered_bytes = 0
         if exchange.refusal is None:
             self._body_bytes += len(body)
             if self._body_bytes > self._settings.max_body_bytes:
@@ -239,14 +237,17 @@ class Connection(asyncio.Protocol):
             else:
                 self._close()
 
-    def _upgrade(self, rest: bytes) -> None:
-        """Hands a WebSocket to uvicorn. Any other upgrade, such as the h2c that Java asks for, is declined."""
+    def _upgrade(self, rest: bytes) -> bytes:
+        """Hands a WebSocket to uvicorn. Any other upgrade, such as the h2c that Java asks for, is declined.
+
+        Returns what is left to parse.
+        """
         method, headers = self._parser.get_method(), self._headers
         websocket = headers.get(b"upgrade", b"").lower() == b"websocket" and method == b"GET"
         self._drop_incoming()
         if method == b"CONNECT" or (websocket and self._exchanges):
-            self._refuse(InputError("this connection cannot be upgraded", code="malformed"))
-            return
+            self._refuse(_malformed("this connection cannot be upgraded"))
+            return b""
         kept = [header for header in headers.items() if websocket or header[0] not in (b"upgrade", b"expect")]
         head = b"".join([b"%s %s HTTP/1.1\r\n" % (method, self._url), *(b"%s: %s\r\n" % header for header in kept)])
         if websocket:
@@ -257,9 +258,9 @@ class Connection(asyncio.Protocol):
             protocol.connection_made(self._transport)
             self._transport.set_protocol(protocol)
             protocol.data_received(head + b"\r\n" + rest)
-        else:
-            self._parser = httptools.HttpRequestParser(self)
-            self._loop.call_soon(self.data_received, head + b"\r\n" + rest)
+            return b""
+        self._parser = httptools.HttpRequestParser(self)
+        return head + b"\r\n" + rest
 
     def _drop_incoming(self) -> None:
         if self._incoming is not None:
@@ -269,6 +270,10 @@ class Connection(asyncio.Protocol):
     def _detach(self) -> None:
         self._server.connections.discard(self)  # type: ignore[arg-type]
         self._timer.cancel()
+
+
+def _malformed(problem: str) -> InputError:
+    return InputError(problem, code="malformed")
 
 
 def _head_too_large() -> InputError:

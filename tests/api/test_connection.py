@@ -1,0 +1,234 @@
+"""HTTP/1.1 as clients really send it, and the limits on a request and a connection."""
+
+import gzip
+import json
+import signal
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+from tests.support.raw_http import connect, post
+from tests.support.server import assert_refused, metric, serve, wait_for
+from tests.support.zoo import save_gru, save_zoo
+
+INFER = "/v1/models/gru/infer"
+STEP = [0.1, 0.2, 0.3]
+LIMITS = {
+    "max_body_bytes": 2_000_000,
+    "max_held_bytes": 4_000_000,
+    "max_sequences": 50,
+    "max_steps": 5000,
+    "max_reversed_steps": 30,
+    "max_request_work": 4_000_000,
+    "max_reply_bytes": 60_000,
+}
+
+
+def body(steps=1, sequences=1, **fields):
+    return json.dumps({"sequences": [[STEP] * steps] * sequences, **fields}).encode()
+
+
+def chunked(*parts):
+    return b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in (*parts, b""))
+
+
+def position(reply):
+    return reply.json()["final_states"][0]["position"]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("zoo")
+    save_zoo(folder)
+    with serve(folder, env={f"RNNSERVE_{name.upper()}": str(value) for name, value in LIMITS.items()}) as running:
+        yield running
+        wait_for(lambda: metric(running, "held_bytes") == 0)
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="module")
+def impatient(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    save_gru(folder / "gru", hidden=64)
+    with serve(folder, "--transfer-timeout-s", 1, "--idle-timeout-s", 2, "--max-connections", 6) as running:
+        yield running
+
+
+def test_concurrent_requests_share_a_batch(server):
+    with ExitStack() as stack:
+        connections = [stack.enter_context(connect(server)) for _ in range(20)]
+        for connection in connections:
+            connection.send(post(INFER, body()))
+            assert connection.reply().status_code == 200
+        before = metric(server, "batches_total")
+        server.process.send_signal(signal.SIGSTOP)  # so that all of them arrive while it is busy
+        try:
+            for steps, connection in enumerate(connections, 1):
+                connection.send(post(INFER, body(steps)))
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        assert [position(connection.reply()) for connection in connections] == list(range(1, 21))
+    assert metric(server, "batches_total") - before <= 3
+
+
+def test_pipelined_requests_are_answered_in_order(server):
+    with connect(server) as connection:
+        connection.send(post(INFER, body(900)) + post(INFER, b"{") + post(INFER, body(2)))
+        replies = [connection.reply() for _ in range(3)]
+    assert (position(replies[0]), replies[1].status_code, position(replies[2])) == (900, 400, 2)
+
+
+def test_a_chunked_body_sent_a_byte_at_a_time(server):
+    request = post(INFER, chunked(body(3)[:9], body(3)[9:]), "Transfer-Encoding: chunked", length=False)
+    with connect(server) as connection:
+        for byte in request:
+            connection.send(bytes([byte]))
+        assert position(connection.reply()) == 3
+
+
+def test_expect_continue(server):
+    with connect(server) as connection:
+        connection.send(post(INFER, body(2), "Expect: 100-continue").removesuffix(body(2)))
+        assert connection.reply().status_code == 100
+        connection.send(body(2))
+        assert position(connection.reply()) == 2
+
+
+@pytest.mark.parametrize("steps", [2, 900])
+def test_an_offer_of_http2_is_declined_and_the_request_served(server, steps):
+    offer = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk")
+    padded = body(steps) + b" " * (steps * 1000)
+    with connect(server) as connection:
+        for _ in range(2):
+            connection.send(post(INFER, padded, *offer))
+            assert position(connection.reply()) == steps
+
+
+@pytest.mark.parametrize(
+    "request_bytes", [post(INFER, body(), "Connection: close"), post(INFER, body()).replace(b"HTTP/1.1", b"HTTP/1.0")]
+)
+def test_a_client_that_wants_one_reply(server, request_bytes):
+    with connect(server) as connection:
+        connection.send(request_bytes)
+        assert position(connection.reply()) == 1
+        assert connection.is_closed()
+
+
+def test_many_pipelined_offers_of_http2(server):
+    with connect(server) as connection:
+        connection.send(b"GET /health/live HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n" * 600)
+        assert [connection.reply().status_code for _ in range(600)] == [200] * 600
+
+
+@pytest.mark.parametrize("path", ["/health/live", "/health/ready", "/v1/models"])
+def test_head_gives_the_headers_alone(server, path):
+    reply = server.http.head(path)
+    assert (reply.status_code, reply.content) == (200, b"")
+    assert int(reply.headers["content-length"]) == len(server.http.get(path).content)
+
+
+@pytest.mark.parametrize(
+    "request_bytes",
+    [
+        b"\x16\x03\x01\x02\x00\x01\r\n\r\n",
+        post(INFER, b"", "Content-Length: -1", length=False),
+        post(INFER, b"{}", "Content-Length: 3"),
+        post(INFER, chunked(b"{}"), "Transfer-Encoding: chunked"),
+        post(INFER, b"zz\r\n", "Transfer-Encoding: chunked", length=False),
+        b"GET http://[ HTTP/1.1\r\n\r\n",
+    ],
+)
+def test_broken_http_is_malformed_and_ends_the_connection(server, request_bytes):
+    with connect(server) as connection:
+        connection.send(request_bytes)
+        assert_refused(connection.reply(), 400, "malformed")
+        assert connection.is_closed()
+
+
+@pytest.mark.parametrize(
+    ("start", "words"),
+    [
+        (post(INFER, b"", "Content-Length: 1000000000", length=False), "max_body_bytes"),
+        (post("/nowhere", b"", "Content-Length: 1000000000", "Expect: 100-continue", length=False), "max_body_bytes"),
+        (post(INFER, b"fffffff\r\n" + b" " * 2_100_000, "Transfer-Encoding: chunked", length=False), "max_body_bytes"),
+        (b"GET / HTTP/1.1\r\nEndless: " + b"x" * 1_000_000, "headers"),
+        (b"GET /" + b"x" * 1_000_000, "headers"),
+        (post(INFER, b"0\r\nEndless: " + b"x" * 1_000_000, "Transfer-Encoding: chunked", length=False), "headers"),
+    ],
+    ids=["declared", "expected", "chunked", "header", "url", "trailer"],
+)
+def test_too_much_is_refused_before_it_has_all_come(server, start, words):
+    with connect(server) as connection:
+        connection.send(start)
+        assert_refused(connection.reply(), 413, "too_large", words)
+
+
+@pytest.mark.parametrize(
+    ("name", "within", "beyond", "limit"),
+    [
+        ("gru", body(1, 50), body(1, 51), "max_sequences"),
+        ("gru", body(1, 50), body(1, 9000), "max_sequences"),
+        ("gru", body(2500, 2, output_steps="last"), body(2501, 2, output_steps="last"), "max_steps"),
+        ("both-ways", body(30), body(31), "max_reversed_steps"),
+        ("stack", body(2000, output_steps="last"), body(4900, output_steps="last"), "max_request_work"),
+        ("gru", body(1100, output_steps="last"), body(1100), "max_reply_bytes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_past_a_limit_is_told_which(server, name, within, beyond, limit):
+    assert_refused(server.http.post(f"/v1/models/{name}/infer", content=beyond), 413, "too_large", limit)
+    assert server.http.post(f"/v1/models/{name}/infer", content=within).status_code == 200
+
+
+def test_a_compressed_body_counts_at_its_inflated_size(server):
+    bomb = gzip.compress(body() + b" " * 3_000_000)
+    reply = server.http.post(INFER, content=bomb, headers={"content-encoding": "gzip"})
+    assert_refused(reply, 413, "too_large", "max_body_bytes")
+
+
+def test_uploads_together_are_bounded_and_leave_room_for_small_requests(server):
+    large = post(INFER, body() + b" " * 1_900_000)
+    with connect(server) as first, connect(server) as second:
+        first.send(large[:-1])
+        wait_for(lambda: metric(server, "held_bytes") > 1_900_000)
+        second.send(large[:-1])
+        refusal = second.reply()
+        assert_refused(refusal, 503, "overloaded", "max_held_bytes")
+        assert refusal.headers["retry-after"] == "1"
+        assert position(server.http.post(INFER, content=body())) == 1
+        first.send(large[-1:])
+        assert position(first.reply()) == 1
+
+
+@pytest.mark.parametrize("cut", [10, -1])
+def test_a_request_that_stalls_is_a_408(impatient, cut):
+    with connect(impatient) as connection:
+        connection.send(post(INFER, body())[:cut])
+        assert_refused(connection.reply(), 408, "request_timeout", "transfer_timeout_s")
+
+
+def test_an_idle_connection_is_closed(impatient):
+    with connect(impatient) as connection:
+        assert connection.is_closed()
+
+
+def test_a_client_that_never_reads_is_dropped(impatient):
+    sequences = np.random.default_rng(0).integers(0, 3, (1, 30_000, 3)).tolist()
+    before = metric(impatient, "requests_total", code="ok")
+    with connect(impatient) as connection:
+        connection.send(post(INFER, json.dumps({"sequences": sequences}).encode()))
+        wait_for(lambda: metric(impatient, "requests_total", code="ok") > before)
+        wait_for(lambda: metric(impatient, "held_bytes") == 0)
+        with pytest.raises((ConnectionError, ValueError)):
+            connection.reply().json()
+
+
+def test_beyond_max_connections_only_probes_are_answered(impatient):
+    with ExitStack() as stack:
+        *_, extra, probe = [stack.enter_context(connect(impatient)) for _ in range(8)]
+        extra.send(post(INFER, body()))
+        probe.send(b"GET /health/ready HTTP/1.1\r\n\r\n")
+        assert_refused(extra.reply(), 503, "overloaded", "max_connections")
+        assert probe.reply().status_code == 200
+    wait_for(lambda: impatient.http.post(INFER, content=body()).status_code == 200)

@@ -1,0 +1,52 @@
+"""Users store fingerprints in states and streams. The golden values here may never change."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from rnnserve.model import layers
+from rnnserve.model.chain import Chain
+from rnnserve.model.fingerprint import fingerprint
+from tests.support.chains import CELLS, CHAINS, recurrent
+
+GOLDEN = json.loads(Path(__file__).with_name("fingerprints.json").read_text())
+
+
+class Counting:
+    """Stands in for a generator, whose streams NumPy does not promise to keep."""
+
+    def uniform(self, low, high, size):
+        return low + (high - low) * (np.arange(np.prod(size)).reshape(size) % 16) / 16
+
+    def normal(self, size):
+        return self.uniform(-2, 2, size)
+
+
+def build(name):
+    return CHAINS[name](Counting()) if name in CHAINS else [recurrent(Counting(), name, 4, 4)]
+
+
+@pytest.mark.parametrize("name", [*CELLS, *CHAINS])
+def test_golden(name):
+    assert Chain(build(name)).fingerprint == GOLDEN[name]
+
+
+def test_different_models_differ():
+    assert len({fingerprint(build(name)) for name in GOLDEN}) == len(GOLDEN)
+
+
+def test_the_encoding_spelled_out():
+    spelled = b"[Linear(bias=tensor[1]\x00\x00\x00\x00weight=tensor[1, 2]\x00\x00\x80?\x00\x00\x00@)]"
+    layer = layers.Linear(weight=np.array([[1.0, 2.0]]), bias=np.array([-0.0]))
+    assert fingerprint([layer]) == f"v1-{hashlib.sha256(spelled).hexdigest()[:32]}"
+
+
+def test_how_a_value_was_stored_does_not_count_but_its_last_bit_does():
+    norm = layers.LayerNorm(gain=np.ones(3), bias=np.zeros(3), eps=1e-3)
+    same = dataclasses.replace(norm, gain=np.ones(3, np.float16), eps=float(np.float32(1e-3)))
+    other = dataclasses.replace(norm, gain=np.nextafter(np.ones(3, np.float32), np.float32(2)))
+    assert fingerprint([norm]) == fingerprint([same]) != fingerprint([other])
