@@ -1,12 +1,30 @@
 """Serve recurrent models: `load` runs one in this process, and `Client` calls one on a server."""
 
+from typing import TYPE_CHECKING
+
 from rnnserve.errors import ConflictError, Error, InputError, LoadError, NotFoundError, UnavailableError
 from rnnserve.loading import load
 from rnnserve.model.result import Result
 from rnnserve.model.state import State
 from rnnserve.runtime import Model
 
+if TYPE_CHECKING:
+    from rnnserve.client import AsyncClient, AsyncStream, Client, Stream
+else:
+
+    def __getattr__(name: str) -> object:
+        """The clients need httpx, which `load` should not have to wait for."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        from rnnserve import client
+
+        return getattr(client, name)
+
+
 __all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "Client",
     "ConflictError",
     "Error",
     "InputError",
@@ -15,6 +33,7 @@ __all__ = [
     "NotFoundError",
     "Result",
     "State",
+    "Stream",
     "UnavailableError",
     "load",
 ]

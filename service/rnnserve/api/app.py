@@ -5,13 +5,13 @@ from importlib.metadata import version
 from fastapi import APIRouter, FastAPI, Request
 from starlette.exceptions import HTTPException
 
-from rnnserve.api import infer, status, streams
+from rnnserve.api import infer, oip, status, streams, websocket
 from rnnserve.api.docs import add_docs
 from rnnserve.api.exchange import Reply, error_reply
 from rnnserve.errors import Error
 from rnnserve.serving.service import Service
 
-ROUTERS: list[APIRouter] = [infer.router, streams.router, status.router]
+ROUTERS: list[APIRouter] = [infer.router, streams.router, websocket.router, status.router, *oip.routers]
 
 
 def create_app(service: Service) -> FastAPI:

@@ -1,0 +1,82 @@
+"""POST /v2/models/{name}/infer"""
+
+from rnnserve.api.exchange import Current, Exchange, Reply
+from rnnserve.api.oip.layout import Layout, malformed, read_layout
+from rnnserve.api.oip.schemas import InferenceReply, InferenceRequest
+from rnnserve.api.oip.sequences import advance_sequence
+from rnnserve.api.oip.signature import served_version
+from rnnserve.api.oip.tensors import HEADER_LENGTH, read_work, write_reply
+from rnnserve.api.routing import direct, json_body, new_router
+from rnnserve.serving.registry import Served
+from rnnserve.serving.service import INLINE_BYTES
+from rnnserve.serving.settings import Settings
+
+router = new_router("open inference protocol")
+
+_INLINE_ROWS = 256  # each may cost some microseconds of Python, however few its bytes
+_KEPT_LAYOUTS, _KEPT_JSON_BYTES = 256, 2048
+
+
+@router.post("/v2/models/{name}/infer", response_model=InferenceReply, openapi_extra=json_body(InferenceRequest))
+@direct
+async def infer_tensors(exchange: Current, name: str) -> Reply:
+    """Run padded tensors through a model. Binary ones follow Inference-Header-Content-Length bytes of JSON."""
+    return await _infer(exchange, exchange.served(name))
+
+
+@router.post(
+    "/v2/models/{name}/versions/{version}/infer",
+    response_model=InferenceReply,
+    openapi_extra=json_body(InferenceRequest),
+)
+@direct
+async def infer_tensors_by_version(exchange: Current, name: str, version: str) -> Reply:
+    return await _infer(exchange, served_version(exchange, name, version))
+
+
+async def _infer(exchange: Exchange, served: Served) -> Reply:
+    service, body = exchange.service, exchange.body
+    start = _json_length(exchange)
+    if start <= _KEPT_JSON_BYTES:
+        layout = _small_layout(served, service.settings, body[:start])
+    else:
+        layout = await service.sized(start, read_layout, served.chain, service.settings, memoryview(body)[:start])
+
+    request = (served.chain, service.settings, layout, body, start)
+    few = layout.rows <= _INLINE_ROWS
+    if few and len(body) <= INLINE_BYTES:
+        batch, carry, size = read_work(*request)
+    else:
+        batch, carry, size = await service.off_loop(read_work, *request)
+    exchange.hold(size)
+    if layout.parameters.sequence_id:
+        outputs, carry = await advance_sequence(exchange, served, layout, batch, carry)
+    else:
+        outputs, carry = await served.batcher.run(batch, carry, exchange, layout.timeout_ms, exchange.received_at)
+    answer = (served, layout, batch.lengths, outputs, carry)
+    if few and layout.reply_bytes <= INLINE_BYTES:
+        return write_reply(*answer)
+    return await service.off_loop(write_reply, *answer)
+
+
+def _json_length(exchange: Exchange) -> int:
+    size, stated = len(exchange.body), exchange.headers.get(HEADER_LENGTH)
+    if stated is None:
+        return size
+    if not (len(stated) < 20 and stated.isdigit() and 0 < int(stated) <= size):
+        found = stated[:40].decode("latin-1")
+        raise malformed(f"Inference-Header-Content-Length is {found!r}; expected from 1 to the body's {size} bytes")
+    return int(stated)
+
+
+def _small_layout(served: Served, settings: Settings, text: bytes) -> Layout:
+    """A client that sends binary tensors repeats its JSON, and checking that costs as much as running a few steps."""
+    known: dict[bytes, Layout] = served.readers.setdefault(Layout, {})
+    layout = known.get(text)
+    if layout is None:
+        layout = read_layout(served.chain, settings, text)
+        if not layout.arrays and layout.id is None and not layout.parameters.sequence_id:
+            if len(known) >= _KEPT_LAYOUTS:
+                del known[next(iter(known))]
+            known[text] = layout
+    return layout

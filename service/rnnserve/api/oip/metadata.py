@@ -1,0 +1,95 @@
+"""The routes of /v2 that report: health, metadata and configuration."""
+
+from importlib import metadata
+from typing import Any
+
+import orjson
+
+from rnnserve.api import status
+from rnnserve.api.exchange import Current, Reply
+from rnnserve.api.oip.schemas import ModelMetadata, ServerMetadata
+from rnnserve.api.oip.signature import VERSION, Spec, input_specs, output_specs, served_version
+from rnnserve.api.routing import direct, new_router
+
+router = new_router("open inference protocol")
+
+_NAME = "rnnserve"
+_RELEASE = metadata.version(_NAME)
+_EXTENSIONS = ["binary_tensor_data", "model_configuration", "sequence", "sequence(string_id)"]
+
+
+@router.get("/v2/health/live", response_model=dict[str, bool])
+@direct
+async def server_live(exchange: Current) -> Reply:
+    await status.live(exchange)
+    return Reply(b'{"live":true}')
+
+
+@router.get("/v2/health/ready", response_model=dict[str, bool])
+@direct
+async def server_ready(exchange: Current) -> Reply:
+    await status.ready(exchange)
+    return Reply(b'{"ready":true}')
+
+
+@router.get("/v2", response_model=ServerMetadata)
+async def server_metadata(exchange: Current) -> Reply:
+    extensions = _EXTENSIONS + ["model_repository"] * exchange.service.settings.repository_control
+    return Reply(orjson.dumps({"name": _NAME, "version": _RELEASE, "extensions": extensions}))
+
+
+@router.get("/v2/models/{name}", response_model=ModelMetadata)
+async def model_metadata(exchange: Current, name: str) -> Reply:
+    """Every input but `input` is optional."""
+    return await model_metadata_by_version(exchange, name, VERSION)
+
+
+@router.get("/v2/models/{name}/versions/{version}", response_model=ModelMetadata)
+async def model_metadata_by_version(exchange: Current, name: str, version: str) -> Reply:
+    chain = served_version(exchange, name, version).chain
+    inputs, outputs = (
+        [{"name": tensor, "datatype": spec.datatype, "shape": spec.shape} for tensor, spec in specs.items()]
+        for specs in (input_specs(chain), output_specs(chain))
+    )
+    fields = {"name": name, "versions": [VERSION], "platform": _NAME, "inputs": inputs, "outputs": outputs}
+    return Reply(orjson.dumps(fields))
+
+
+@router.get("/v2/models/{name}/ready", response_model=dict[str, str | bool])
+async def model_ready(exchange: Current, name: str) -> Reply:
+    return await model_ready_by_version(exchange, name, VERSION)
+
+
+@router.get("/v2/models/{name}/versions/{version}/ready", response_model=dict[str, str | bool])
+async def model_ready_by_version(exchange: Current, name: str, version: str) -> Reply:
+    served_version(exchange, name, version)
+    await status.ready(exchange)
+    return Reply(orjson.dumps({"name": name, "ready": True}))
+
+
+@router.get("/v2/models/{name}/config", response_model=dict[str, Any])
+async def model_config(exchange: Current, name: str) -> Reply:
+    """In the form of Triton's ModelConfig."""
+    return await model_config_by_version(exchange, name, VERSION)
+
+
+@router.get("/v2/models/{name}/versions/{version}/config", response_model=dict[str, Any])
+async def model_config_by_version(exchange: Current, name: str, version: str) -> Reply:
+    chain = served_version(exchange, name, version).chain
+    config = {
+        "name": name,
+        "platform": _NAME,
+        "backend": _NAME,
+        "max_batch_size": 0,  # so `dims` are whole shapes: Triton's other form cannot describe a tensor of shape [B]
+        "input": [
+            _entry(tensor, spec) | {"optional": tensor != "input"} for tensor, spec in input_specs(chain).items()
+        ],
+        "output": [_entry(tensor, spec) for tensor, spec in output_specs(chain).items()],
+        "dynamic_batching": {},
+        "parameters": {"fingerprint": {"string_value": chain.fingerprint}},
+    }
+    return Reply(orjson.dumps(config))
+
+
+def _entry(name: str, spec: Spec) -> dict[str, Any]:
+    return {"name": name, "data_type": f"TYPE_{spec.datatype}", "dims": spec.shape}

@@ -1,0 +1,142 @@
+"""The asyncio client: `blocking`, awaited."""
+
+import asyncio
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+from uuid import uuid4
+
+import httpx
+from numpy.typing import ArrayLike
+
+from rnnserve.client import calls
+from rnnserve.client.transport import RETRIES, TIMEOUT_S, Attempts, Call, Trust, http_options
+from rnnserve.errors import Error, NotFoundError
+from rnnserve.model.request import States, Timespans
+from rnnserve.model.result import Result
+from rnnserve.model.sequences import Sequences
+from rnnserve.model.state import State
+from rnnserve.model.tensors import Array
+from rnnserve.runtime import OutputSteps
+
+T = TypeVar("T")
+
+
+class AsyncClient:
+    """`Client` for asyncio. Calls may run concurrently, on one event loop."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        api_key: str | None = None,
+        ca: Trust | None = None,
+        retries: int = RETRIES,
+        timeout_s: float | None = TIMEOUT_S,
+    ) -> None:
+        self._http = httpx.AsyncClient(**http_options(url, api_key, ca, timeout_s))
+        self._retries = retries
+
+    async def run(
+        self,
+        model: str,
+        sequences: Sequences,
+        *,
+        initial_states: States | None = None,
+        timespans: Timespans | None = None,
+        output_steps: OutputSteps = "all",
+        timeout_ms: float | None = None,
+    ) -> Result:
+        """`Model.run`, on the server."""
+        return await self._make(calls.run(model, sequences, initial_states, timespans, output_steps, timeout_ms))
+
+    async def models(self) -> list[dict[str, Any]]:
+        """The `info` of every model."""
+        return await self._make(calls.list_models())
+
+    async def info(self, model: str) -> dict[str, Any]:
+        """`Model.info`, on the server."""
+        return await self._make(calls.describe_model(model))
+
+    async def stream(
+        self, model: str, id: str | None = None, *, state: calls.StateLike | None = None, reset: bool = False
+    ) -> "AsyncStream":
+        """Open a stream, from `state` if given. Without `reset`, one of this id that has advanced is an error."""
+        id = uuid4().hex if id is None else id
+        return AsyncStream(
+            self, model, id, await self._make(calls.open_stream(calls.stream_path(model, id), state, reset))
+        )
+
+    async def attach(self, model: str, id: str) -> "AsyncStream":
+        """Take up an open stream where it stands."""
+        state = await self._make(calls.export_stream(calls.stream_path(model, id)))
+        return AsyncStream(self, model, id, state.position or 0)
+
+    async def close(self) -> None:
+        """Close the connections. Streams stay open on the server."""
+        await self._http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def _make(self, call: Call[T]) -> T:
+        attempts = Attempts(self._http, call, self._retries)
+        while True:
+            try:
+                response = await self._http.send(attempts.request)
+            except httpx.RequestError as failure:
+                pause = attempts.pause_after(failure)
+            else:
+                if response.is_success:
+                    return attempts.read(response)
+                pause = attempts.pause_after(response)
+            await asyncio.sleep(pause)
+
+
+class AsyncStream:
+    """A sequence whose state the server holds. Made by `AsyncClient.stream` or `AsyncClient.attach`."""
+
+    def __init__(self, client: AsyncClient, model: str, id: str, position: int) -> None:
+        self.model, self.id = model, id
+        self._client, self._path, self._position = client, calls.stream_path(model, id), position
+        self._sending = asyncio.Lock()  # two equal chunks at one position would count as one
+
+    @property
+    def position(self) -> int:
+        """The steps that the server has confirmed."""
+        return self._position
+
+    async def send(
+        self,
+        steps: ArrayLike,
+        *,
+        timespans: ArrayLike | None = None,
+        output_steps: OutputSteps = "all",
+        timeout_ms: float | None = None,
+    ) -> Array | None:
+        """Advance by [T, I] steps or [T] tokens. After any error, sending the same chunk again is safe."""
+        async with self._sending:
+            call = calls.send_chunk(self._path, self._position, steps, timespans, output_steps, timeout_ms)
+            outputs, self._position = await self._client._make(call)
+        return outputs
+
+    async def state(self) -> State:
+        """The state that the server holds, to go on from here or elsewhere."""
+        return await self._client._make(calls.export_stream(self._path))
+
+    async def close(self) -> None:
+        """End the stream on the server."""
+        with suppress(NotFoundError):  # an earlier try, whose reply was lost, may have ended it
+            await self._client._make(calls.delete_stream(self._path))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            await self.close()
+        else:
+            with suppress(Error):  # the first error says more, and the stream will expire
+                await self.close()

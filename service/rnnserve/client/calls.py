@@ -1,0 +1,165 @@
+"""Each request that a client makes, and how its reply is read. No I/O."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import fields
+from numbers import Real
+from typing import Any
+
+import httpx
+import numpy as np
+import orjson
+
+from rnnserve._native import first_non_finite, write_json
+from rnnserve.client import binary
+from rnnserve.client.transport import Call, segment
+from rnnserve.errors import InputError
+from rnnserve.model.request import as_float32, as_numbers
+from rnnserve.model.result import Result
+from rnnserve.model.state import State
+from rnnserve.model.tensors import Array
+
+StateLike = State | Mapping[str, Any]
+
+
+def list_models() -> Call[list[dict[str, Any]]]:
+    return Call("GET", "/v1/models", lambda response: _json(response)["models"])
+
+
+def describe_model(model: str) -> Call[dict[str, Any]]:
+    return Call("GET", f"/v1/models/{segment(model)}", _json)
+
+
+def run(
+    model: str, sequences: Any, states: Any, timespans: Any, output_steps: str, timeout_ms: float | None
+) -> Call[Result]:
+    timeout_ms = _checked_timeout(timeout_ms)
+    if isinstance(states, list | tuple | np.ndarray):
+        states = [_as_state(state, index) for index, state in enumerate(states)]
+    elif states is not None:
+        raise InputError(f"initial_states is a {type(states).__name__}; expected a list with one entry a sequence")
+    try:
+        return binary.run_call(model, sequences, states, timespans, output_steps, timeout_ms)
+    except binary.NotTensorsError:
+        pass
+    body = _encode(
+        sequences=_each(sequences),
+        initial_states=states and [state and _state_json(state) for state in states],
+        timespans=_each(timespans),
+        output_steps=output_steps,
+        timeout_ms=timeout_ms,
+    )
+    return Call("POST", f"/v1/models/{segment(model)}/infer", _read_result, body, timeout_ms=timeout_ms)
+
+
+def stream_path(model: str, stream_id: str) -> str:
+    return f"/v1/models/{segment(model)}/streams/{segment(stream_id)}"
+
+
+def open_stream(path: str, state: StateLike | None, reset: bool) -> Call[int]:
+    """Gives the stream's position."""
+    start = _as_state(state, None)
+    body = _encode(state=start and _state_json(start), reset=reset)
+    return Call("PUT", path, lambda response: int(_json(response)["position"]), body)
+
+
+def send_chunk(
+    path: str, position: int, steps: Any, timespans: Any, output_steps: str, timeout_ms: float | None
+) -> Call[tuple[Array | None, int]]:
+    """Gives the outputs and the new position."""
+    timeout_ms = _checked_timeout(timeout_ms)
+    body = _encode(
+        steps=_array(steps),
+        position=position,
+        timespans=_array(timespans),
+        output_steps=output_steps,
+        timeout_ms=timeout_ms,
+    )
+    return Call("POST", path, _read_chunk, body, timeout_ms=timeout_ms)
+
+
+def export_stream(path: str) -> Call[State]:
+    return Call("GET", path, lambda response: _read_state(_json(response)["state"]))
+
+
+def delete_stream(path: str) -> Call[None]:
+    return Call("DELETE", path, lambda response: None)
+
+
+def _checked_timeout(timeout_ms: Any) -> float | None:
+    if timeout_ms is None:
+        return None
+    if isinstance(timeout_ms, bool) or not isinstance(timeout_ms, Real) or not 0 < float(timeout_ms) < 1e12:
+        raise InputError(f"timeout_ms is {timeout_ms!r}; expected a number above 0 and below 1e12")
+    return float(timeout_ms)
+
+
+def _as_state(state: object, sequence: int | None) -> State | None:
+    if isinstance(state, Mapping):
+        return State.from_dict(state)
+    if state is None or isinstance(state, State):
+        return state
+    raise InputError(f"a state is a {type(state).__name__}; expected a State, a dict or None", sequence=sequence)
+
+
+def _state_json(state: State) -> dict[str, Any]:
+    given = {field.name: getattr(state, field.name) for field in fields(state)}
+    return given | {"hidden": _each(state.hidden), "cell": _each(state.cell)}
+
+
+def _each(arrays: Any) -> Any:
+    return [_array(array) for array in arrays] if isinstance(arrays, list | tuple) else _array(arrays)
+
+
+def _array(value: Any) -> Any:
+    """What is no array of finite numbers goes as it is, for the server to say where the fault lies."""
+    if value is None:
+        return None
+    array = as_numbers(value)
+    if array is not None and array.dtype.kind == "f" and array.ndim > 0 and array.size > 0:
+        floats = np.require(as_float32(array), requirements="A")
+        if first_non_finite(floats) < 0:
+            return orjson.Fragment(write_json(floats))
+    try:
+        return orjson.Fragment(json.dumps(value, default=_plain))  # orjson would write NaN as null
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InputError(f"the request cannot be sent: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    if not hasattr(value, "__array__"):
+        raise TypeError(f"it holds a {type(value).__name__}; expected numbers, lists or arrays")
+    plain = np.asarray(value).tolist()
+    if isinstance(plain, np.generic):
+        raise TypeError(f"it holds a {type(plain).__name__}; expected real numbers")
+    return plain
+
+
+def _encode(**body: Any) -> bytes:
+    try:
+        return orjson.dumps({name: value for name, value in body.items() if value is not None}, default=_plain)
+    except TypeError as error:
+        raise InputError(f"the request cannot be sent: {error}") from None
+
+
+def _json(response: httpx.Response) -> Any:
+    return orjson.loads(response.content)
+
+
+def _floats(values: Any) -> Array | None:
+    return None if values is None else np.array(values, np.float32)
+
+
+def _read_state(state: dict[str, Any]) -> State:
+    hidden, cell = ([np.array(vector, np.float32) for vector in state.get(name) or ()] for name in ("hidden", "cell"))
+    return State(hidden, cell or None, state["position"], state["fingerprint"])
+
+
+def _read_result(response: httpx.Response) -> Result:
+    reply = _json(response)
+    return Result(list(map(_floats, reply["outputs"])), list(map(_read_state, reply["final_states"])))
+
+
+def _read_chunk(response: httpx.Response) -> tuple[Array | None, int]:
+    reply = _json(response)
+    return _floats(reply["outputs"]), int(reply["position"])

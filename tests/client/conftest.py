@@ -1,0 +1,69 @@
+import asyncio
+import inspect
+
+import pytest
+
+import rnnserve
+from rnnserve.serving.registry import DEMOS
+from tests.support.server import serve
+from tests.support.zoo import save_zoo
+
+
+class Awaited:
+    """Gives an AsyncClient or an AsyncStream the face of its blocking twin, so that one test serves both."""
+
+    def __init__(self, target, run):
+        self._target, self._run = target, run
+
+    def __getattr__(self, name):
+        member = getattr(self._target, name)
+        if not inspect.iscoroutinefunction(member):
+            return member
+
+        def call(*arguments, **options):
+            result = self._run(member(*arguments, **options))
+            return Awaited(result, self._run) if isinstance(result, rnnserve.AsyncStream) else result
+
+        return call
+
+    def __enter__(self):
+        self._run(self._target.__aenter__())
+        return self
+
+    def __exit__(self, *exception):
+        return self._run(self._target.__aexit__(*exception))
+
+
+@pytest.fixture(params=["blocking", "asyncio"])
+def connect(request):
+    """Makes each kind of client."""
+    if request.param == "blocking":
+        yield rnnserve.Client
+    else:
+        with asyncio.Runner() as runner:
+            yield lambda *arguments, **options: Awaited(rnnserve.AsyncClient(*arguments, **options), runner.run)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    root = tmp_path_factory.mktemp("zoo")
+    return root, save_zoo(root)
+
+
+@pytest.fixture(scope="session")
+def server(zoo):
+    with serve(zoo[0], DEMOS / "co2-cfc", "--access-log") as running:
+        yield running
+
+
+@pytest.fixture
+def client(connect, server):
+    with connect(server.url) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def local(zoo):
+    """The served models, loaded in this process."""
+    paths = [*zoo[0].iterdir(), DEMOS / "co2-cfc"]
+    return {path.name: rnnserve.load(path, "cpu") for path in paths}
