@@ -38,10 +38,10 @@ struct BlockStage {
 #pragma unroll
         for (int gate = 0; gate < S::gates; ++gate) unit.x[gate] += x[gate], unit.u[gate] += sums[gate];
         unit.elapsed = elapsed;
+        fetch(next_projected);
         finish_unit<S, output_size>(unit, vectors, odd, index(), output);
       }
     }
-    fetch(next_projected);
     __syncthreads();  // the stage's target is written
   }
 };

@@ -20,7 +20,7 @@ RNNSERVE_INLINE float source_value(const float* vectors, bool odd, int k) {
   return k < S::Second::size ? vectors[S::Second::at(odd) + k] : 0.0f;
 }
 
-// `last` is the highest quad that any thread asks for in this call, so that the choice of load is made at compile time.
+// `last` is the highest quad that any thread asks for in this call, so that they all choose the same kind of load.
 template <class S>
 RNNSERVE_INLINE float4 source_quad(const float* vectors, bool odd, int quad, int last) {
   if (S::First::aligned && 4 * last + 3 < S::First::size) {
@@ -30,7 +30,11 @@ RNNSERVE_INLINE float4 source_quad(const float* vectors, bool odd, int quad, int
                      source_value<S>(vectors, odd, 4 * quad + 2), source_value<S>(vectors, odd, 4 * quad + 3));
 }
 
-// Every loop here must unroll: an array that is indexed at run time leaves the registers.
+RNNSERVE_INLINE void add_dot(float& sum, float4 a, float4 b) {
+  sum = multiply_add(a.w, b.w, multiply_add(a.z, b.z, multiply_add(a.y, b.y, multiply_add(a.x, b.x, sum))));
+}
+
+// Every loop over `in_registers` must unroll: an array that is indexed at run time leaves the registers.
 template <class S>
 struct HeldWeights {
   float4 in_registers[S::register_quads > 0 ? S::register_quads : 1][S::gates];
@@ -59,17 +63,17 @@ struct HeldWeights {
     constexpr int chains = S::gates > 2 ? 1 : 4 / S::gates;  // independent sums hide the latency of each addition
     float partial[chains][S::gates] = {};
 #pragma unroll
-    for (int quad = 0; quad < S::quads; ++quad) {
+    for (int quad = 0; quad < S::register_quads; ++quad) {
       const float4 value = source(quad);
 #pragma unroll
-      for (int gate = 0; gate < S::gates; ++gate) {
-        const float4 weight = quad < S::register_quads ? in_registers[quad][gate] : in_shared(quad, gate);
-        float& sum = partial[quad % chains][gate];
-        sum = multiply_add(weight.x, value.x, sum);
-        sum = multiply_add(weight.y, value.y, sum);
-        sum = multiply_add(weight.z, value.z, sum);
-        sum = multiply_add(weight.w, value.w, sum);
-      }
+      for (int gate = 0; gate < S::gates; ++gate) add_dot(partial[quad % chains][gate], in_registers[quad][gate], value);
+    }
+    // Unrolled in full, this would have all its loads made first, into registers that then spill.
+#pragma unroll 1
+    for (int quad = S::register_quads; quad < S::quads; ++quad) {
+      const float4 value = source(quad);
+#pragma unroll
+      for (int gate = 0; gate < S::gates; ++gate) add_dot(partial[0][gate], in_shared(quad, gate), value);
     }
 #pragma unroll
     for (int gate = 0; gate < S::gates; ++gate) {

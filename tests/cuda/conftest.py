@@ -1,4 +1,3 @@
-import logging
 import shutil
 import sys
 
@@ -17,11 +16,13 @@ def pytest_report_header():
 
 
 @pytest.fixture(scope="session")
-def worker(tmp_path_factory, request):
-    base = tmp_path_factory.getbasetemp()
-    folder = (base.parent if hasattr(request.config, "workerinput") else base) / "kernels"
-    folder.mkdir(exist_ok=True)
-    worker = Worker(folder)
+def build_folder(pytestconfig):
+    return pytestconfig.cache.mkdir("emulated-kernels")
+
+
+@pytest.fixture(scope="session")
+def worker(build_folder):
+    worker = Worker(build_folder)
     yield worker
     worker.close()
 
@@ -43,8 +44,7 @@ def any_gpu(request, caplog):
     if request.param == "emulated":
         request.getfixturevalue("emulated")
     yield
-    warnings = [record.getMessage() for record in caplog.get_records("call") if record.levelno >= logging.WARNING]
-    assert not [message for message in warnings if "SELF-CHECK" in message]
+    assert not [record.getMessage() for record in caplog.get_records("call") if "SELF-CHECK" in record.getMessage()]
 
 
 @pytest.fixture

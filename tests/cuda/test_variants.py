@@ -4,14 +4,10 @@ import pytest
 
 from rnnserve.backends.cuda import open_cuda_backend
 from rnnserve.backends.cuda.device import Device
-from rnnserve.backends.cuda.plan import plans
 from rnnserve.model.chain import Chain
 from rnnserve.model.layers import Direction, Recurrent
-from tests.cuda.variants import PERSISTENT, VARIANTS, backend_with, check_variant, layout_of
+from tests.cuda.variants import COMMON_CELLS, PERSISTENT, SHORT, VARIANTS, backend_with, check_variant, widest
 from tests.support.chains import CELLS, assert_matches_reference, dense_cfc, random_work, recurrent
-
-COMMON_CELLS = ("gru", "rnn_tanh", "lstm", "cfc")
-SHORT = (2, 3, 1)
 
 
 @pytest.mark.parametrize("kind", CELLS)
@@ -37,7 +33,9 @@ def test_absent_timespans_are_ones(any_gpu, rng, variant):
 @pytest.mark.parametrize("variant", PERSISTENT)
 def test_many_rows_and_many_steps(any_gpu, rng, variant):
     """More rows than blocks, and than the tiles of all teams; and enough steps for an error to build up."""
-    check_variant(rng, variant, "gru", 70 if variant == "grid" else 37, [200, *rng.integers(1, 4, 70).tolist()], [False])
+    check_variant(
+        rng, variant, "gru", 70 if variant == "grid" else 37, [200, *rng.integers(1, 4, 70).tolist()], [False]
+    )
 
 
 @pytest.mark.parametrize("hidden", [32, 64])
@@ -46,19 +44,10 @@ def test_the_default_ncps_cfc_runs_in_one_block(any_gpu, rng, hidden):
     assert_matches_reference(backend_with("block", chain), chain, *random_work(rng, chain, SHORT))
 
 
-def widest(rng, kind, fits):
-    low, high = 1, 2048  # fits, does not
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(layout_of(rng, kind, middle)) else (low, middle)
-    return low
-
-
 @pytest.mark.parametrize("kind", COMMON_CELLS)
 @pytest.mark.parametrize("variant", PERSISTENT)
 def test_at_and_past_the_limit(any_gpu, rng, variant, kind):
-    limits = Device(0).limits
-    limit = widest(rng, kind, lambda layout: any(plans(variant, layout, limits)))
+    limit = widest(rng, kind, variant, Device(0).limits)
     check_variant(rng, variant, kind, limit, SHORT)
 
     chain = Chain([recurrent(rng, kind, 5, limit + 1)])

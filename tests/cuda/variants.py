@@ -3,14 +3,17 @@
 from rnnserve.backends.cuda.backend import CudaBackend
 from rnnserve.backends.cuda.device import Device
 from rnnserve.backends.cuda.layout import Layout
+from rnnserve.backends.cuda.plan import plans
 from rnnserve.backends.cuda.products import CublasProduct, GeneralProduct
 from rnnserve.backends.cuda.recurrence import Ladder, Projection, StepByStep, open_persistent
 from rnnserve.backends.stages import lower_cell
 from rnnserve.model.chain import Chain
-from tests.support.chains import BOTH, CELLS, assert_matches_reference, random_work, recurrent
+from tests.support.chains import BOTH, CELLS, assert_matches_reference, dense_cfc, random_work, recurrent
 
 PERSISTENT = ("block", "grid")
 VARIANTS = (*PERSISTENT, "cublas", "general")
+COMMON_CELLS = ("gru", "rnn_tanh", "lstm", "cfc")
+SHORT = (2, 3, 1)
 RAGGED = (3, 7, 1, 4, 2, 7, 1, 2, 5, 1, 3)
 
 
@@ -33,4 +36,14 @@ def check_variant(rng, variant, kind, hidden, lengths=RAGGED, reverse=BOTH, inpu
 
 
 def layout_of(rng, kind, hidden):
-    return Layout(lower_cell(CELLS[kind](rng, 1, hidden)))
+    cell = dense_cfc(rng, 1, hidden, backbone=(128,)) if kind == "cfc_ncps_default" else CELLS[kind](rng, 1, hidden)
+    return Layout(lower_cell(cell))
+
+
+def widest(rng, kind, variant, limits):
+    """The most units that a persistent kernel takes."""
+    low, high = 1, 257 if variant == "block" else 2048  # fits, does not
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if any(plans(variant, layout_of(rng, kind, middle), limits)) else (low, middle)
+    return low

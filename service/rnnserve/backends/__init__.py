@@ -15,7 +15,7 @@ def open_backend(chain: Chain, device: str = "auto", threads: int | None = None)
     """`device` is auto, cpu, cuda or cuda:N."""
     if threads is not None and (not isinstance(threads, int) or threads < 1):
         raise LoadError(f"threads is {threads!r}; expected a whole number from 1")
-    index = gpu_index(device)
+    index = gpu_index(str(device))
     if index is None:
         from rnnserve.backends.cpu import CpuBackend
 

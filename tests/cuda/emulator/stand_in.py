@@ -8,6 +8,7 @@ is waited for.
 import ctypes
 import itertools
 import threading
+import time
 import weakref
 from collections import Counter
 from dataclasses import dataclass
@@ -111,6 +112,14 @@ def make_cupy(worker, hardware):
             for action in queue:
                 action()
 
+    class Event:
+        def record(self, stream):
+            self._stream = stream
+            enqueue(stream, lambda: setattr(self, "_seconds", time.perf_counter()))
+
+        def synchronize(self):
+            self._stream.synchronize()
+
     class Memory:
         def __init__(self, size):
             check_context()
@@ -192,14 +201,15 @@ def make_cupy(worker, hardware):
 
         def get_function(self, name):
             check_context()
-            return RawKernel(self._code, name, self._cooperative)
+            return RawKernel(self._code, name, enable_cooperative_groups=self._cooperative)
 
     class RawKernel:
         local_size_bytes = 0
 
-        def __init__(self, code, name, cooperative):
+        def __init__(self, code, name, *, enable_cooperative_groups):
             self._library, self._types = worker.build(code), signatures(code)[name]
-            self.name, self.enable_cooperative_groups, self._device = name, cooperative, local.device
+            self.name, self._device = name, local.device
+            self.enable_cooperative_groups = enable_cooperative_groups
             self.max_dynamic_shared_size_bytes = _DEFAULT_SHARED_BYTES
             self.kernel = SimpleNamespace(ptr=next(numbers))
             functions[self.kernel.ptr] = self
@@ -242,14 +252,17 @@ def make_cupy(worker, hardware):
                     words.append((list(written).index(value.mem) + 1, value.ptr - value.mem.ptr))
             return [(memory._data, flag) for memory, flag in written.items()], words
 
-    def occupancy(function, threads, shared_bytes):
-        fits = shared_bytes <= functions[function].max_dynamic_shared_size_bytes
+    def occupancy(func, block_size, dynamic_smem_size):
+        fits = dynamic_smem_size <= functions[func].max_dynamic_shared_size_bytes
         return hardware.blocks_per_multiprocessor * fits
 
     def create_handle():
         check_context()
         handles[handle := next(numbers)] = local.device
         return handle
+
+    def destroy_handle(handle):
+        del handles[handle]
 
     def column_major(address, rows, columns, leading):
         require(all(type(size) is int and 0 < size < 2**31 for size in (rows, columns, leading)), "a bad cuBLAS size")
@@ -276,11 +289,12 @@ def make_cupy(worker, hardware):
         getDeviceCount=lambda: hardware.device_count, memcpyAsync=memcpy_async, memcpyHostToDevice=1
     )
     cuda = SimpleNamespace(
-        **{each.__name__: each for each in (Device, Stream, Memory, MemoryPointer, MemoryPool, PinnedMemory)},
+        **{each.__name__: each for each in (Device, Stream, Event, Memory, MemoryPointer, MemoryPool, PinnedMemory)},
+        get_elapsed_time=lambda start_event, end_event: 1000 * (end_event._seconds - start_event._seconds),
         PinnedMemoryPointer=pinned_memory_pointer,
         runtime=runtime,
         driver=SimpleNamespace(occupancyMaxActiveBlocksPerMultiprocessor=occupancy),
-        cublas=SimpleNamespace(create=create_handle, destroy=handles.pop, sgemm=sgemm, CUBLAS_OP_N=0, CUBLAS_OP_T=1),
+        cublas=SimpleNamespace(create=create_handle, destroy=destroy_handle, sgemm=sgemm, CUBLAS_OP_N=0, CUBLAS_OP_T=1),
     )
     return SimpleNamespace(cuda=cuda, RawModule=RawModule, RawKernel=RawKernel, calls=calls, hardware=hardware)
 

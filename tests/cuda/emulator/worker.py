@@ -31,10 +31,14 @@ def signatures(source):
 
 
 class Worker:
+    """What it builds stays in `folder`, and is reused for as long as the source, the emulator and g++ are the same."""
+
     def __init__(self, folder):
         self._folder = folder
         self._process = None
         self._launches = 0
+        version = subprocess.run(["g++", "--version"], capture_output=True, check=True).stdout
+        self._tools = b"".join([version, Path(__file__).read_bytes(), *map(Path.read_bytes, sorted(HERE.glob("*.h")))])
 
     def build(self, source):
         """A shared library with an entry point for each kernel."""
@@ -96,7 +100,7 @@ class Worker:
 
     def _output(self, text, command):
         """Builds once for each `text`, which is also the command's input. Several test processes share the folder."""
-        path = self._folder / hashlib.sha256(text.encode()).hexdigest()[:24]
+        path = self._folder / hashlib.sha256(self._tools + text.encode()).hexdigest()[:24]
         if not path.exists():
             with tempfile.TemporaryDirectory(dir=self._folder) as scratch:
                 draft = Path(scratch) / "output"

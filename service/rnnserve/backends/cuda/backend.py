@@ -1,5 +1,6 @@
 """Runs a chain's layers on the device, one batch at a time."""
 
+import logging
 import threading
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -18,6 +19,8 @@ from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.chain import Chain
 from rnnserve.model.layers import Direction, Pool, PositionalEncoding, Recurrent
 from rnnserve.model.tensors import Array
+
+logger = logging.getLogger("rnnserve")
 
 PIECE_BYTES = 512 << 20  # about the most working memory that one piece of a batch takes
 
@@ -39,7 +42,7 @@ class CudaBackend:
         self._lock = threading.Lock()
         recurrent_floats = max((ladder.projection.floats_a_step for ladder in ladders.values()), default=0)
         floats_a_step = 4 * max(chain.widths) + chain.state_size + recurrent_floats
-        self._max_steps = max(1, PIECE_BYTES // (FLOAT * floats_a_step))
+        self._max_steps = max(1, min(PIECE_BYTES, gpu.memory_limit // 2) // (FLOAT * floats_a_step))
 
         # Once no later layer works over time, the steps that nobody wants are dropped.
         operations = Operations(gpu, chain, product, ladders)
@@ -101,6 +104,7 @@ class CudaBackend:
     def _recover(self, problem: str, out_of_memory: bool, steps: int) -> Error:
         if self.gpu.is_poisoned():
             self.failure = f"{self.device} has failed, and the process must restart: {problem}"
+            logger.critical("%s", self.failure)
             return UnavailableError(self.failure)
         if not out_of_memory:
             return Error(f"{self.device} could not run a batch: {problem}")

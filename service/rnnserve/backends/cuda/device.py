@@ -14,6 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from rnnserve.errors import Error
+
 Pointer = Any  # cupy.cuda.MemoryPointer: keeps its memory alive; adding a number moves it by that many bytes
 Kernel = Any  # cupy.RawKernel. Numbers go to it as NumPy scalars: CuPy would pass a Python int as 64 bits
 
@@ -42,7 +44,9 @@ def _can_write_cache() -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The pool raises a MemoryError. The runtime, the driver and cuBLAS each have a name of their own for it."""
+    """The pool raises a MemoryError. The runtime, the driver, cuBLAS and we each have a name of our own for it."""
+    if isinstance(error, Error):
+        return error.code == "overloaded"
     names = ("cudaErrorMemoryAllocation", "CUDA_ERROR_OUT_OF_MEMORY", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError) or str(error).startswith(names)
 
@@ -80,6 +84,7 @@ class Device:
             self._pool = cuda.MemoryPool()
             if not self._pool.get_limit():  # CUPY_GPU_MEMORY_LIMIT sets one
                 self._pool.set_limit(fraction=MEMORY_FRACTION)
+            self.memory_limit: int = self._pool.get_limit()
         self.limits = Limits(
             attributes["MultiProcessorCount"],
             attributes["MaxSharedMemoryPerBlockOptin"],

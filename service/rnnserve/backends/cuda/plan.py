@@ -20,7 +20,7 @@ MIN_QUADS = 4  # a thread; with fewer, adding up the lanes costs more than shari
 MAX_TILE_ROWS = 8
 # How many of a thread's 255 registers may hold weights: the most that compile with no spill for sm_75 to sm_90.
 WEIGHT_REGISTERS = {"block": 208, "grid": 192}
-REGISTERS_A_STAGE = 16  # what each stage after the first takes from those
+REGISTERS_A_STAGE = {"block": 16, "grid": 32}  # what each stage after the first takes from those
 RETREAT = 32  # registers given up each time that a compiler spills all the same
 
 
@@ -76,7 +76,7 @@ def plans(kind: Kind, layout: Layout, limits: Limits) -> Iterator[Plan]:
     if any(stage.target.size > max_blocks * MAX_THREADS for stage in stages):
         return
     lanes = [_lanes(stage, max_blocks) for stage in stages]
-    most = max(0, WEIGHT_REGISTERS[kind] - REGISTERS_A_STAGE * (len(stages) - 1))
+    most = max(0, WEIGHT_REGISTERS[kind] - REGISTERS_A_STAGE[kind] * (len(stages) - 1))
     previous = None
     for registers in range(most, -1, -RETREAT):
         plan = _plan(kind, layout, lanes, registers)

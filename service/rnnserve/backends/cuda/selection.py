@@ -29,7 +29,9 @@ def open_checked(chain: Chain, index: int) -> CudaBackend:
         gpu = Device(index)
         with gpu.current():
             return _open(gpu, chain)
-    except (RuntimeError, MemoryError) as error:
+    except LoadError:
+        raise
+    except Exception as error:  # CuPy's CompileException has no narrower base
         cause = "has too little free memory for the model" if is_out_of_memory(error) else "cannot run the model"
         raise LoadError(f"cuda:{index} {cause} ({one_line(error)}). {_WAY_OUT}") from error
 

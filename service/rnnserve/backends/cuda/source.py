@@ -19,21 +19,21 @@ def kernel_source(name: str, program_header: str = "") -> str:
     """The file `name` with our headers pasted in: CuPy's cache goes by the text, and would miss a changed header."""
     pasted: set[str] = set()
 
-    def paste(file: str) -> str:
-        title = Path(file).name
+    def paste(path: Path) -> str:
+        title = path.name
         if title in pasted:
             return ""
         pasted.add(title)
-        text = program_header if file == "program.h" else (KERNELS / file).read_text(encoding="utf-8")
+        text = program_header if title == "program.h" else path.read_text(encoding="utf-8")
         lines = [f'#line 1 "{title}"']
         for number, line in enumerate(text.splitlines(), 1):
             if include := re.fullmatch(r'#include "(.+)"', line):
-                lines += [paste(include[1]), f'#line {number + 1} "{title}"']
+                lines += [paste(path.parent / include[1]), f'#line {number + 1} "{title}"']
             else:
                 lines.append("" if line == "#pragma once" else line)
         return "\n".join(lines)
 
-    return paste(name) + "\n"
+    return paste(KERNELS / name) + "\n"
 
 
 def program_header(layout: Layout, constants: Constants | None = None, by_stage: Sequence[Constants] = ()) -> str:

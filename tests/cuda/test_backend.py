@@ -1,0 +1,164 @@
+"""Whole chains on the device: every layer, slices, copies, memory and failures."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+from rnnserve.backends.cuda import open_cuda_backend
+from rnnserve.backends.reference import ReferenceBackend
+from rnnserve.errors import Error, InputError, LoadError, UnavailableError
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.chain import Chain
+from rnnserve.runtime import Model
+from tests.cuda.variants import RAGGED, SHORT, VARIANTS, backend_with
+from tests.support.chains import CHAINS, assert_close, assert_matches_reference, random_work, recurrent
+
+OVER_TIME = [
+    "stack",
+    "bidirectional",
+    "tokens",
+    "positional_alone",
+    "norms",
+    "pool_final_hidden",
+    "pool_mean",
+    "pool_max",
+]
+
+
+def opened(rng, name):
+    chain = Chain(CHAINS[name](rng))
+    return open_cuda_backend(chain, 0), chain
+
+
+@pytest.mark.parametrize("name", CHAINS)
+def test_every_layer_with_all_some_and_no_outputs(any_gpu, rng, name):
+    backend, chain = opened(rng, name)
+    some = [row % 2 if chain.pooled else length // 2 for row, length in enumerate(RAGGED)]
+    for keep in (None, some, [0] * len(RAGGED)):
+        assert_matches_reference(backend, chain, *random_work(rng, chain, RAGGED, keep))
+
+
+@pytest.mark.parametrize("name", [name for name in OVER_TIME if name != "bidirectional"])
+def test_slices_equal_the_whole(any_gpu, rng, name):
+    backend, chain = opened(rng, name)
+    whole, carry = random_work(rng, chain, [9], [1])
+    expected_carry = Carry.join([carry])
+    expected = ReferenceBackend(chain).advance(whole, expected_carry)
+    for span, keep in ((slice(0, 4), 0), (slice(4, 5), 0), (slice(5, 9), 1)):
+        timespans = None if whole.timespans is None else whole.timespans[span]
+        outputs = backend.advance(Batch(whole.steps[span], [span.stop - span.start], [keep], timespans), carry)
+    assert_close(outputs, expected, 2e-5)
+    assert_close(carry.states, expected_carry.states, 2e-5)
+
+
+@pytest.mark.parametrize("name", OVER_TIME)
+def test_a_batch_in_pieces(any_gpu, rng, monkeypatch, name):
+    monkeypatch.setattr("rnnserve.backends.cuda.backend.PIECE_BYTES", 6000 if name != "positional_alone" else 600)
+    backend, chain = opened(rng, name)
+    lengths = [2, 1, 23, 3, 1, 17]
+    assert backend._max_steps < 17
+    keep = [1, 0, 1, 1, 1, 0] if chain.pooled else [2, 0, 12, 1, 1, 17]
+    assert_matches_reference(backend, chain, *random_work(rng, chain, lengths, keep))
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_sequence_that_overflows_harms_no_other(any_gpu, rng, variant):
+    chain = Chain([recurrent(rng, "rnn_relu", 5, 70 if variant == "grid" else 37)])
+    backend, (batch, carry) = backend_with(variant, chain), random_work(rng, chain, [3, 4, 2])
+    batch.steps[3:7] = carry.states[1] = 3e38
+    expected = ReferenceBackend(chain).advance(batch, Carry.join([carry]))
+    outputs = backend.advance(batch, carry)
+    assert not np.isfinite(outputs[3:7]).all()
+    assert_close(np.delete(outputs, range(3, 7), 0), np.delete(expected, range(3, 7), 0), 2e-5)
+    with pytest.raises(InputError) as caught:
+        Model("model", chain, backend).run([np.full((40, 5), 3.4e38, np.float32)])
+    assert caught.value.code == "non_finite_output"
+
+
+def test_threads_share_a_model(any_gpu, rng):
+    backend, chain = opened(rng, "stack")
+    work = [random_work(rng, chain, SHORT) for _ in range(12)]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(lambda each: assert_matches_reference(backend, chain, *each), work))
+
+
+def test_a_result_outlives_the_next_batch(any_gpu, rng):
+    backend, chain = opened(rng, "stack")
+    outputs = backend.advance(*random_work(rng, chain, SHORT))
+    copy = outputs.copy()
+    backend.advance(*random_work(rng, chain, SHORT))
+    assert np.array_equal(outputs, copy)
+
+
+def test_one_copy_each_way_through_a_reused_buffer(emulated, rng, monkeypatch):
+    backend, chain = opened(rng, "stack")
+    backend.advance(*random_work(rng, chain, [50, 50]))
+    sizes, copy_out = [], emulated.cuda.MemoryPointer.copy_to_host_async
+    monkeypatch.setattr(
+        emulated.cuda.MemoryPointer,
+        "copy_to_host_async",
+        lambda pointer, host, size, stream: sizes.append(size) or copy_out(pointer, host, size, stream),
+    )
+    for keep in ([50, 50], [1, 1], [0, 0]):
+        emulated.calls.clear()
+        backend.advance(*random_work(rng, chain, [50, 50], keep))
+        assert [emulated.calls[name] for name in ("copy in", "copy out", "pin", "block_recurrence")] == [1, 1, 0, 2]
+    assert [size - sizes[-1] for size in sizes] == [steps * chain.output_size * 4 for steps in (100, 2, 0)]
+
+
+def test_nothing_is_compiled_after_the_load(emulated, rng):
+    backend, chain = opened(rng, "pool_last")
+    del emulated.RawModule
+    for lengths in (SHORT, [1] * 200):
+        assert_matches_reference(backend, chain, *random_work(rng, chain, lengths))
+
+
+def test_memory_does_not_grow_with_the_batch(emulated, rng):
+    emulated.hardware.memory_bytes = 128 << 10
+    backend, chain = opened(rng, "stack")
+    assert_matches_reference(backend, chain, *random_work(rng, chain, [600, 3]))  # 137 kB of projected input alone
+
+
+@pytest.mark.parametrize("spare_bytes", [0, 8_000, 40_000])
+def test_running_out_of_memory_fails_one_batch_and_changes_nothing(emulated, rng, spare_bytes):
+    backend, chain = opened(rng, "stack")
+    batch, carry = random_work(rng, chain, [150, 3])
+    before = Carry.join([carry])
+    emulated.hardware.memory_bytes = 25_000 + spare_bytes  # the weights take about this much
+    with pytest.raises(UnavailableError, match="out of memory for a batch of 153 steps") as caught:
+        backend.advance(batch, carry)
+    assert caught.value.code == "overloaded" and backend.failure is None
+    assert np.array_equal(carry.states, before.states) and carry.positions == before.positions
+    assert backend.gpu._pool.total_bytes() == 0
+    emulated.hardware.memory_bytes = 1 << 20
+    assert_matches_reference(backend, chain, batch, carry)
+
+
+@pytest.mark.parametrize("memory_bytes", [1_000, 60_000, 330_000])
+def test_a_model_that_does_not_fit(emulated, rng, caplog, memory_bytes):
+    emulated.hardware.memory_bytes = memory_bytes
+    with pytest.raises(LoadError, match=r"too little free memory for the model.*--device cpu"):
+        open_cuda_backend(Chain([recurrent(rng, "gru", 5, 128)]), 0)
+    assert "SELF-CHECK" not in caplog.text
+
+
+def test_a_poisoned_context_is_for_good(emulated, rng, caplog):
+    backend, chain = opened(rng, "stack")
+    for emulated.hardware.poisoned in (True, False):
+        with pytest.raises(UnavailableError, match="must restart: cudaErrorIllegalAddress") as caught:
+            backend.advance(*random_work(rng, chain, SHORT))
+        assert caught.value.code == "unavailable"
+    assert caplog.messages == [backend.failure]
+
+
+def test_another_error_fails_only_its_batch(emulated, rng, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("CUBLAS_STATUS_NOT_SUPPORTED")
+
+    backend, chain = opened(rng, "stack")
+    with monkeypatch.context() as patch, pytest.raises(Error, match="could not run a batch: CUBLAS") as caught:
+        patch.setattr(emulated.cuda.cublas, "sgemm", refuse)
+        backend.advance(*random_work(rng, chain, SHORT))
+    assert caught.value.code == "internal" and backend.failure is None
+    assert_matches_reference(backend, chain, *random_work(rng, chain, SHORT))

@@ -1,0 +1,83 @@
+"""Every kernel compiles for real GPUs with no warning, and none spills a register."""
+
+import pytest
+
+from rnnserve.backends.cuda import source
+from rnnserve.backends.cuda.device import Limits
+from rnnserve.backends.cuda.plan import plans
+from rnnserve.backends.cuda.source import kernel_source, program_header
+from tests.cuda.nvrtc import compile_for
+from tests.cuda.variants import COMMON_CELLS, layout_of, widest
+from tests.support.chains import CELLS
+
+# A T4, an A100 and an H100.
+GPUS = {75: Limits(40, 64 << 10, True), 80: Limits(108, 163 << 10, True), 90: Limits(132, 227 << 10, True)}
+every_architecture = pytest.mark.parametrize("architecture", GPUS)
+
+# The widest layers whose weights are all in registers, and odd widths, whose loads differ.
+IN_REGISTERS = [
+    *[("gru", 128), ("gru", 127), ("rnn_tanh", 208), ("rnn_relu", 127), ("lstm", 104), ("lstm", 103), ("cfc", 104)],
+    *[("gru_reset_before", 128), ("cfc_ncps_default", 32), ("cfc_ncps_default", 64)],
+]
+
+
+def first_plan(architecture, variant, layout):
+    """The backend moves on to a slower plan if this one spills, so a spill would otherwise go unnoticed."""
+    return next(plans(variant, layout, GPUS[architecture]))
+
+
+def local_bytes(architecture, plan):
+    usage = compile_for(architecture, plan.source(), cooperative=plan.kind == "grid")
+    return usage[f"{plan.kind}_recurrence"].local_bytes
+
+
+@every_architecture
+def test_the_kernels_that_are_not_persistent(rng, architecture):
+    header = program_header(layout_of(rng, "cfc_wired_memory", 37))
+    sources = {"layers.cu": "", "product.cu": "", "gates.cu": header, "states.cu": header}
+    assert {*sources, "block.cu", "grid.cu"} == {path.name for path in source.KERNELS.glob("*.cu")}
+    for name, program in sources.items():
+        usage = compile_for(architecture, kernel_source(name, program))
+        assert usage and not any(each.local_bytes for each in usage.values()), usage
+
+
+@every_architecture
+@pytest.mark.parametrize(("kind", "hidden"), IN_REGISTERS)
+def test_a_block_holds_its_weights_in_registers(rng, architecture, kind, hidden):
+    plan = first_plan(architecture, "block", layout_of(rng, kind, hidden))
+    assert all(share.register_quads == share.quads for share in plan.shares)
+    assert local_bytes(architecture, plan) == 0
+
+
+@every_architecture
+@pytest.mark.parametrize("kind", COMMON_CELLS)
+def test_the_widest_block(rng, architecture, kind):
+    hidden = widest(rng, kind, "block", GPUS[architecture])
+    assert hidden >= 128
+    assert local_bytes(architecture, first_plan(architecture, "block", layout_of(rng, kind, hidden))) == 0
+
+
+@pytest.mark.parametrize(("number", "kind"), list(enumerate(CELLS)))
+def test_every_cell(rng, number, kind):
+    """The architectures take turns: what differs between cells is the C++, which they all read alike."""
+    architecture, layout = list(GPUS)[number % len(GPUS)], layout_of(rng, kind, 37)
+    assert local_bytes(architecture, first_plan(architecture, "block", layout)) == 0
+    assert compile_for(architecture, kernel_source("gates.cu", program_header(layout)))["gates"].local_bytes == 0
+
+
+# Each takes some seconds, nearly all of them in NVIDIA's cooperative_groups.h.
+@pytest.mark.parametrize(
+    ("architecture", "kind", "hidden"),
+    [
+        *[(75, "gru", 640), (75, "lstm", 511), (75, "rnn_tanh", 1024)],
+        *[(80, "gru", 1024), (80, "lstm", 1024), (80, "gru_reset_before", 1023)],
+        *[(90, "gru", 1024), (90, "cfc", 1023), (90, "cfc_wired_memory", 256)],
+    ],
+)
+def test_a_grid(rng, architecture, kind, hidden):
+    assert local_bytes(architecture, first_plan(architecture, "grid", layout_of(rng, kind, hidden))) == 0
+
+
+def test_a_spill_is_noticed(rng, monkeypatch):
+    monkeypatch.setattr("rnnserve.backends.cuda.plan.WEIGHT_REGISTERS", {"block": 256})
+    assert local_bytes(90, first_plan(90, "block", layout_of(rng, "lstm", 128))) > 0

@@ -1,0 +1,49 @@
+"""A real server whose GPU is the emulator."""
+
+import json
+import os
+from pathlib import Path
+
+from rnnserve.serving.registry import DEMOS
+from tests.support.chains import assert_close
+from tests.support.server import assert_refused, serve
+
+HERE = Path(__file__).parent
+
+
+def test_serving_through_a_full_gpu_and_then_a_failed_one(build_folder, tmp_path):
+    environment = {
+        "RNNSERVE_DEVICE": "auto",
+        "PYTHONPATH": os.pathsep.join(map(str, (HERE / "emulator" / "importable", HERE.parents[1]))),
+        "CUPY_CACHE_DIR": str(tmp_path),
+        "EMULATOR_BUILDS": str(build_folder),
+        "EMULATOR_FAULTS": str(tmp_path),
+    }
+    example = json.loads((DEMOS / "co2-gru" / "example.json").read_text())
+    expected = example.pop("outputs")
+    example.pop("final_states", None)
+    with serve(DEMOS / "co2-gru", env=environment) as server:
+
+        def infer():
+            return server.http.post("/v1/models/co2-gru/infer", json=example)
+
+        def assert_healthy():
+            for actual, outputs in zip(infer().json()["outputs"], expected, strict=True):
+                assert_close(actual, outputs, 2e-5)
+            assert server.http.get("/health/live").status_code == 200
+
+        info = server.http.get("/v1/models/co2-gru").json()
+        assert (info["device"], info["kernels"]) == ("cuda:0", "block, cublas above 128 sequences")
+        assert_healthy()
+
+        (tmp_path / "full").touch()
+        assert_refused(reply := infer(), 503, "overloaded", "out of memory")
+        assert "retry-after" in reply.headers
+        (tmp_path / "full").unlink()
+        assert_healthy()
+
+        (tmp_path / "poisoned").touch()
+        assert_refused(infer(), 503, "unavailable", "must restart")
+        for probe in ("live", "ready"):
+            assert_refused(server.http.get(f"/health/{probe}"), 503, "unavailable")
+        assert "cudaErrorIllegalAddress" in server.log()
