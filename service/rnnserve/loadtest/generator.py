@@ -114,6 +114,10 @@ class _Run:
         """Requests are evenly spaced, and the processes take turns."""
         idle: asyncio.LifoQueue[Connection] = asyncio.LifoQueue()
 
+        def due_at(number: int) -> float:
+            due = self._start + (number * self._processes + self._index) / rate
+            return due if number < first_measured else max(due, self._begin)  # however it was rounded
+
         def due_before(moment: float) -> int:
             return max(0, ceil(((moment - self._start) * rate - self._index) / self._processes - 1e-6))
 
@@ -124,23 +128,20 @@ class _Run:
         number, first_measured, total = 0, due_before(self._begin), due_before(self._end)
         async with asyncio.TaskGroup() as tasks:
             while number < total:
-                due = self._start + (number * self._processes + self._index) / rate
-                if due > (now := monotonic()):
-                    await asyncio.sleep(due - now)
+                if (early := due_at(number) - monotonic()) > 0:
+                    await asyncio.sleep(early)
                 if idle.empty() and len(self._connections) < self._most_connections:
                     idle.put_nowait(self._connect())
                 self._tally.held_back += idle.empty() and number >= first_measured
                 connection = await idle.get()
                 # What has used half its time would only time out, and keep later requests from their turn.
                 first_fresh = min(total, due_before(monotonic() - self._target.timeout / 2))
-                if first_fresh > number:
-                    if (missed := first_fresh - max(number, first_measured)) > 0:
-                        self._tally.fail("not_sent", "still waiting to be sent after half of --timeout", missed)
-                    number = first_fresh
-                    idle.put_nowait(connection)
-                else:
-                    tasks.create_task(send(connection, max(due, self._begin) if number >= first_measured else due))
-                    number += 1
+                if (missed := first_fresh - max(number, first_measured)) > 0:
+                    self._tally.fail("not_sent", "still waiting to be sent after half of --timeout", missed)
+                number = max(number, first_fresh)
+                if number < total:
+                    tasks.create_task(send(connection, due_at(number)))
+                number += 1
 
     def _connect(self) -> Connection:
         self._connections.append(Connection(self._target, self._workload))

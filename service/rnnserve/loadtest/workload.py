@@ -12,6 +12,7 @@ from rnnserve.errors import InputError
 
 _BODIES = 256
 _VALUES_IN_ALL = 4_000_000  # about 40 MB of JSON in each process; large requests get fewer bodies
+_VALUES_PER_SEQUENCE = 100  # making a sequence, however short, takes as long as this many values
 _MOST_VALUES = 50_000_000  # in one request
 _USUAL_LENGTH = 32
 
@@ -42,7 +43,7 @@ def generate(info: dict[str, Any], stream: bool, length: str | None, sequences: 
         raise InputError(f"a request would hold {values} numbers, over {_MOST_VALUES}; lower --length or --sequences")
 
     rng = np.random.default_rng(0)
-    count = min(_BODIES, max(2, _VALUES_IN_ALL // values))
+    count = min(_BODIES, max(2, _VALUES_IN_ALL // (values + _VALUES_PER_SEQUENCE * sequences)))
     # Spread evenly and not drawn, so that even a few bodies have the range's ends and its mean.
     spread = np.linspace(shortest, longest, count * sequences).round().astype(int)
     bodies = []
