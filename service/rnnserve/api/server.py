@@ -17,6 +17,7 @@ from rnnserve.api.access import read_api_key
 from rnnserve.api.app import create_app
 from rnnserve.api.connection import Connection
 from rnnserve.api.gateway import Gateway
+from rnnserve.api.websocket_connection import WebSocketConnection
 from rnnserve.errors import LoadError
 from rnnserve.serving.service import Service
 from rnnserve.serving.settings import Settings
@@ -42,8 +43,7 @@ def run_server(service: Service) -> None:
         proxy_headers=False,
         server_header=False,
         backlog=4096,
-        ws_max_size=settings.max_body_bytes,
-        ws_per_message_deflate=False,
+        ws=WebSocketConnection,
         ssl_certfile=settings.tls_cert,
         ssl_keyfile=settings.tls_key,
         timeout_graceful_shutdown=int(settings.shutdown_timeout_s) + _FAREWELL_SECONDS + 1,

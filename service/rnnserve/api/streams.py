@@ -35,11 +35,12 @@ async def open_stream(exchange: Current, name: str, id: str) -> Reply:
 async def send_chunk(exchange: Current, name: str, id: str) -> Reply:
     """Advance a stream by some steps. Repeating the last chunk gives the same reply, and does not advance it."""
     service, served = exchange.service, exchange.served(name)
+    check_streamable(served.chain)
     try:
-        check_streamable(served.chain)
         request, batch, size = await service.sized(len(exchange.body), _read, served, service.settings, exchange.body)
-    except InputError:
-        await service.streams.check_weights(served, id)  # the chunk may have been right for the old weights
+    except InputError as error:
+        if error.step is not None:  # the steps may have been right for the old weights
+            await service.streams.check_weights(served, id)
         raise
     exchange.body = b""
     exchange.hold(size)

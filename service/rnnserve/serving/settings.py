@@ -82,9 +82,11 @@ class Settings(BaseSettings):
 
     stream_store: str | None = None
     """A valkey:// or redis:// URL, to share streams between replicas; in memory if not given."""
+    stream_store_timeout_s: Amount = 2
+    """The time that store has to answer."""
     stream_ttl_s: Amount = 3600
     """The time after which an idle stream expires."""
     max_streams: Count = 100_000
     """The most open streams."""
     max_stream_reply_bytes: Count = 64 << 10
-    """The most bytes that a stream keeps so as to answer a repeat of its last chunk."""
+    """The most bytes of outputs that a stream keeps for a repeat of its last chunk; more are computed again."""

@@ -25,6 +25,7 @@ from rnnserve.model.tensors import Array
 
 FORMAT = 1
 VERSION_BYTES = 41
+NO_DIGEST = bytes(16)
 
 _HEAD = struct.Struct("<B16sQ16sBBHH")
 _FLOAT = np.dtype("<f4")
@@ -45,7 +46,7 @@ class Entry(NamedTuple):
     hidden_sizes: list[int]  # held here, so that the state can be exported after the model has changed
     cell_sizes: list[int]
     state: Array  # [state_size]
-    digest: bytes = bytes(16)  # of the last chunk
+    digest: bytes = NO_DIGEST  # of the last chunk
     kept: Kept = Kept.NOTHING
     kept_values: Array = np.empty(0, np.float32)  # flat
 

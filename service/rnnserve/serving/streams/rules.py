@@ -1,11 +1,17 @@
 """What holds for a stream's next chunk, wherever its state is kept."""
 
+import asyncio
+
 from rnnserve.errors import ConflictError, InputError
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.chain import Chain
 from rnnserve.model.request import check_positions, read_state
 from rnnserve.model.state import State
-from rnnserve.serving.streams.entry import Entry
+from rnnserve.model.tensors import Array
+from rnnserve.serving.limits import Caller
+from rnnserve.serving.registry import Served
+from rnnserve.serving.settings import MIB, Settings
+from rnnserve.serving.streams.entry import Entry, Kept, chunk_digest
 
 
 def check_streamable(chain: Chain) -> None:
@@ -38,6 +44,33 @@ def carry_for(chain: Chain, entry: Entry, batch: Batch, position: int | None) ->
     if chain.max_position is not None:
         check_positions(chain.max_position, [entry.position], batch.lengths)
     return Carry(entry.state[None].copy(), [entry.position])
+
+
+async def digest_of(batch: Batch, position: int) -> bytes:
+    if batch.steps.nbytes <= MIB:
+        return chunk_digest(batch, position)
+    return await asyncio.to_thread(chunk_digest, batch, position)
+
+
+def advanced(entry: Entry, digest: bytes, outputs: Array, carry: Carry, settings: Settings) -> Entry:
+    small = outputs.nbytes <= settings.max_stream_reply_bytes
+    kept, values = (Kept.OUTPUTS, outputs.ravel()) if small else (Kept.EARLIER_STATE, entry.state)
+    return entry._replace(
+        position=carry.positions[0], state=carry.states[0], digest=digest, kept=kept, kept_values=values
+    )
+
+
+async def repeat(
+    served: Served, entry: Entry, batch: Batch, caller: Caller, timeout_ms: float | None, since: float | None
+) -> Array:
+    """The outputs of the entry's last chunk, which is `batch`. Those that were kept outlive a change of weights."""
+    width = served.chain.output_size
+    if entry.kept == Kept.OUTPUTS and len(entry.kept_values) == batch.keep[0] * width:
+        return entry.kept_values.reshape(-1, width)
+    check_weights(served.chain, entry)
+    carry = Carry(entry.kept_values[None].copy(), [entry.position - batch.lengths[0]])
+    outputs, _ = await served.batcher.run(batch, carry, caller, timeout_ms, since)
+    return outputs
 
 
 def wrong_position(problem: str, entry: Entry) -> ConflictError:

@@ -18,7 +18,7 @@ class Store(Protocol):
     async def swap(self, key: str, version: bytes | None, entry: bytes | None) -> bool:
         """Atomically: if the key's entry has this version (None: if there is none), replace it (None: delete it).
 
-        Raises `too_many_streams` rather than add an entry beyond the cap.
+        `version` is of what `get` returned. Raises `too_many_streams` rather than add an entry beyond the cap.
         """
 
     async def sweep(self) -> None:

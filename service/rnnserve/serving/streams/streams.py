@@ -6,15 +6,15 @@ from time import monotonic
 
 import numpy as np
 
-from rnnserve.errors import ConflictError, Error, InputError, NotFoundError, UnavailableError
+from rnnserve.errors import ConflictError, Error, InputError, LoadError, NotFoundError, UnavailableError
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.state import State
 from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import Caller
 from rnnserve.serving.registry import Served
-from rnnserve.serving.settings import MIB, Settings
+from rnnserve.serving.settings import Settings
 from rnnserve.serving.streams import rules
-from rnnserve.serving.streams.entry import Entry, Kept, chunk_digest, version_of
+from rnnserve.serving.streams.entry import Entry, Kept, version_of
 from rnnserve.serving.streams.memory import MemoryStore
 from rnnserve.serving.streams.store import Store
 from rnnserve.serving.streams.turns import Turns
@@ -78,26 +78,20 @@ class Streams:
     ) -> tuple[Array, int]:
         """Applies a one-row batch at `position`, at most once. Returns the kept outputs and the next position."""
         chain, key = served.chain, _key(served.name, stream_id)
-        digest = await _digest(batch, position)
+        digest = await rules.digest_of(batch, position)
         raw = await self._find(served.name, stream_id, renew=True)
         entry = Entry.decode(raw)
         if entry.digest != digest:
             carry = rules.carry_for(chain, entry, batch, position)
             outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
-            if await self._commit(key, raw, self._after(entry, digest, outputs, carry), caller):
+            if await self._commit(key, raw, rules.advanced(entry, digest, outputs, carry, self._settings), caller):
                 return outputs, carry.positions[0]
             opening, entry = entry.opening, Entry.decode(await self._find(served.name, stream_id, renew=False))
             if entry.opening != opening:
                 raise rules.wrong_position("this chunk was running when the stream was opened again", entry)
             if entry.digest != digest:
                 raise rules.wrong_position(f"this chunk lost position {position} to another", entry)
-
-        # A repeat of the last chunk. Outputs that were kept are its answer even if the weights have changed since.
-        if entry.kept == Kept.OUTPUTS and len(entry.kept_values) == batch.keep[0] * chain.output_size:
-            return entry.kept_values.reshape(-1, chain.output_size), entry.position
-        carry = rules.carry_for(chain, entry._replace(state=entry.kept_values, position=position), batch, position)
-        outputs, _ = await served.batcher.run(batch, carry, caller, timeout_ms, since)
-        return outputs, entry.position
+        return await rules.repeat(served, entry, batch, caller, timeout_ms, since), entry.position
 
     async def advance_sequence(
         self,
@@ -136,7 +130,8 @@ class Streams:
                 if start is not None and start.accumulators is not None:
                     carry.accumulators = start.accumulators.copy()
                 outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
-                after = None if end else self._after(entry, await _digest(batch, entry.position), outputs, carry)
+                digest = await rules.digest_of(batch, entry.position)
+                after = None if end else rules.advanced(entry, digest, outputs, carry, self._settings)
                 if await self._commit(key, raw, after, caller):
                     return outputs, carry
         raise _contended()
@@ -158,13 +153,6 @@ class Streams:
             )
         return raw
 
-    def _after(self, entry: Entry, digest: bytes, outputs: Array, carry: Carry) -> Entry:
-        small = outputs.nbytes <= self._settings.max_stream_reply_bytes
-        kept, values = (Kept.OUTPUTS, outputs.ravel()) if small else (Kept.EARLIER_STATE, entry.state)
-        return entry._replace(
-            position=carry.positions[0], state=carry.states[0], digest=digest, kept=kept, kept_values=values
-        )
-
     async def _commit(self, key: str, before: bytes | None, after: Entry | None, caller: Caller) -> bool:
         if caller.gone:  # it has given up, and counts the chunk as failed
             raise Error("the caller has gone", code="disconnected")
@@ -172,7 +160,13 @@ class Streams:
 
 
 def _make_store(settings: Settings) -> Store:
-    return MemoryStore(settings.stream_ttl_s, settings.max_streams)
+    if settings.stream_store is None:
+        return MemoryStore(settings.stream_ttl_s, settings.max_streams)
+    try:
+        from rnnserve.serving.streams.valkey_store import ValkeyStore
+    except ModuleNotFoundError:
+        raise LoadError("--stream-store needs the valkey package; run: pip install 'rnnserve[valkey]'") from None
+    return ValkeyStore(settings.stream_store, settings)
 
 
 def _key(model: str, stream_id: str) -> str:
@@ -190,12 +184,6 @@ def _key(model: str, stream_id: str) -> str:
 
 def _is_unused_at(entry: Entry, state: Array, position: int) -> bool:
     return entry.kept == Kept.NOTHING and entry.position == position and np.array_equal(entry.state, state)
-
-
-async def _digest(batch: Batch, position: int) -> bytes:
-    if batch.steps.nbytes <= MIB:
-        return chunk_digest(batch, position)
-    return await asyncio.to_thread(chunk_digest, batch, position)
 
 
 def _contended() -> UnavailableError:
