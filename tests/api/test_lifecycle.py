@@ -5,7 +5,6 @@ import shutil
 import signal
 from contextlib import contextmanager
 
-
 from tests.support.chains import assert_close
 from tests.support.raw_http import connect, post
 from tests.support.server import assert_refused, metric, serve, wait_for
