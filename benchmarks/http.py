@@ -1,0 +1,190 @@
+"""The server on one core, beside mosec for JSON and Triton for binary tensors."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks.clients import Throughput, check_answers, latencies, require_wrk, throughput
+from benchmarks.environments import MissingPeerError, install
+from benchmarks.options import Options
+from benchmarks.report import MISSING, Figure, Report, divide, first_line, microseconds, progress, speedup, table
+from benchmarks.servers import RNNSERVE, Server, Setup, peer_setups, separate_cores, serving
+from benchmarks.workloads import Request, Workload
+
+CONNECTIONS = 32
+_PEERS = {"json": "mosec", "binary": "triton"}
+_PACKAGES = {"mosec": "mosec", "triton": "nvidia-pytriton"}
+_TITLES = {"json": "JSON", "binary": "binary"}
+_AGAINST = {"json": "mosec on onnxruntime", "binary": "Triton on onnxruntime"}
+_BUSY_CLIENT = 0.9
+
+
+@dataclass
+class Side:
+    """One server's results for one workload and encoding."""
+
+    settings: str = ""
+    start_seconds: float = 0
+    idle_bytes: int = 0
+    rounds: list[Throughput] = field(default_factory=list)
+    latencies: list[float] = field(default_factory=list)
+
+    @property
+    def per_second(self) -> float | None:
+        return median(each.per_second for each in self.rounds) if self.rounds else None
+
+    def latency(self, percentile: int) -> float | None:
+        return float(np.percentile(self.latencies, percentile)) if self.latencies else None
+
+
+@dataclass
+class Match:
+    workload: str
+    encoding: str
+    ours: Side = field(default_factory=Side)
+    peer: Side = field(default_factory=Side)
+
+    @property
+    def ratio(self) -> float | None:
+        return divide(self.ours.per_second, self.peer.per_second)
+
+
+def measure(options: Options) -> Report:
+    require_wrk()
+    report = Report()
+    setups = {encoding: _installed(_PEERS[encoding], options, report) for encoding in options.encodings}
+    matches = [Match(workload, encoding) for encoding in options.encodings for workload in options.workloads]
+    with separate_cores() as core:
+        for match in matches:
+            progress(f"http: {match.workload}, {match.encoding}")
+            if failure := _play(match, setups[match.encoding], core, options.quick):
+                report.missing[f"{_PEERS[match.encoding]} on {match.workload}"] = failure
+    report.parts = [*_throughput_parts(matches), *_latency_parts(matches), *_footprint_parts(matches)]
+    for match in matches:
+        target = 1.0 if (match.workload, match.encoding) == ("tick", "json") else 2.0
+        name = f"HTTP {_TITLES[match.encoding]}, {match.workload}"
+        report.figures.append(Figure(name, _AGAINST[match.encoding], match.ratio, target, charted=True))
+    return report
+
+
+def _installed(peer: str, options: Options, report: Report) -> list[Setup]:
+    if peer not in options.peers:
+        return []
+    try:
+        environment = install(peer)
+    except MissingPeerError as error:
+        report.missing[peer] = str(error)
+        return []
+    report.versions |= {name: environment.versions()[name] for name in (_PACKAGES[peer], "onnxruntime")}
+    return peer_setups(peer, environment)[: 2 if options.quick else None]
+
+
+def _play(match: Match, setups: list[Setup], core: int, quick: bool) -> str | None:
+    """Fills in the match. Returns why the peer could not be run, if so; rnnserve's own failures are raised."""
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
+        workload = Workload(match.workload, Path(folder))
+        requests = [workload.request(match.encoding, seed) for seed in range(8)]
+        request, failure = requests[0], None
+        ours = running.enter_context(serving(RNNSERVE, workload, request, core))
+        _warm_up(ours, requests, match.ours)
+        players = [(match.ours, ours, ours)]
+        try:
+            if setups:
+                players.append((match.peer, *_tune(setups, workload, requests, core, match.peer, running)))
+        except Exception as error:
+            failure = first_line(error)
+        for _ in range(1 if quick else 7):
+            for side, for_many, for_one in list(players):
+                try:
+                    side.rounds.append(throughput(for_many.port, request, CONNECTIONS, 1 if quick else 2))
+                    check_answers(for_many.setup.server, for_many.port, requests)  # also waits for wrk's last requests
+                    side.latencies += latencies(for_one.port, request, 0.3)
+                except Exception as error:
+                    if side is match.ours:
+                        raise
+                    failure, match.peer, players = first_line(error), Side(), players[:1]
+        return failure
+
+
+def _warm_up(server: Server, requests: Sequence[Request], side: Side | None = None) -> float:
+    """Checks a server that has just started, notes its footprint in `side`, and returns a first throughput."""
+    if side:
+        side.start_seconds, side.idle_bytes = server.start_seconds, server.memory_bytes()
+    check_answers(server.setup.server, server.port, requests)
+    return throughput(server.port, requests[0], CONNECTIONS, 1).per_second
+
+
+def _tune(
+    setups: list[Setup], workload: Workload, requests: Sequence[Request], core: int, side: Side, running: ExitStack
+) -> tuple[Server, Server]:
+    """Leaves running the peer's best set-up for many clients, and its first, which is the best for one."""
+    with ExitStack() as trials:
+        servers: dict[Server, ExitStack] = {}
+        for setup in setups:
+            stack = trials.enter_context(ExitStack())
+            server = stack.enter_context(serving(setup, workload, requests[0], core))
+            _warm_up(server, requests, None if servers else side)
+            servers[server] = stack
+        rates = {server: throughput(server.port, requests[0], CONNECTIONS, 1).per_second for server in servers}
+        progress("  " + "; ".join(f"{server.setup.settings}: {rate:,.0f}/s" for server, rate in rates.items()))
+        best, first = max(rates, key=rates.__getitem__), next(iter(servers))
+        for server in {best, first}:
+            running.enter_context(servers[server].pop_all())
+    side.settings = best.setup.settings
+    return best, first
+
+
+def _label(match: Match) -> list[str]:
+    return [f"{_TITLES[match.encoding]}, {match.workload}", _PEERS[match.encoding]]
+
+
+def _throughput_parts(matches: list[Match]) -> list[str]:
+    rows, notes = [], []
+    for match in matches:
+        ratios = [a.per_second / b.per_second for a, b in zip(match.ours.rounds, match.peer.rounds, strict=False)]
+        rates = [MISSING if side.per_second is None else f"{side.per_second:,.0f}" for side in (match.ours, match.peer)]
+        spread = f"{min(ratios):.2f} to {max(ratios):.2f}" if ratios else ""
+        rows.append([*_label(match), match.peer.settings, *rates, speedup(match.ratio), spread])
+        for name, side in (("rnnserve", match.ours), (_PEERS[match.encoding], match.peer)):
+            if side.rounds and median(each.client_load for each in side.rounds) > _BUSY_CLIENT:
+                notes.append(f"wrk filled its own core against {name} on {_label(match)[0]}: that rate is a floor.")
+    header = ["", "peer", "its best setting", "rnnserve", "peer", "rnnserve / peer", "by round"]
+    return [f"### Requests a second, {CONNECTIONS} connections", table(header, rows, text_columns=3), *notes]
+
+
+def _latency_parts(matches: list[Match]) -> list[str]:
+    rows = []
+    for match in matches:
+        row = _label(match)
+        for percentile in (50, 99):
+            ours, peer = match.ours.latency(percentile), match.peer.latency(percentile)
+            row += [microseconds(ours), microseconds(peer), speedup(divide(peer, ours))]
+        rows.append(row)
+    columns = [name for p in ("p50", "p99") for name in (f"rnnserve {p}", f"peer {p}", "peer / rnnserve")]
+    return ["### Latency for one client, µs", table(["", "peer", *columns], rows, text_columns=2)]
+
+
+def _footprint_parts(matches: list[Match]) -> list[str]:
+    sides = {"rnnserve": [match.ours for match in matches]}
+    for match in matches:
+        sides.setdefault(_PEERS[match.encoding], []).extend([match.peer] if match.peer.rounds else [])
+    medians = {
+        name: (median(side.start_seconds for side in found), median(side.idle_bytes for side in found) / 2**20)
+        for name, found in sides.items()
+        if found
+    }
+    rows = []
+    for name in sides:
+        row = [name]
+        for index, digits in enumerate((2, 0)):
+            value = medians[name][index] if name in medians else None
+            ratio = "" if name == "rnnserve" else speedup(divide(value, medians["rnnserve"][index]))
+            row += [MISSING if value is None else f"{value:.{digits}f}", ratio]
+        rows.append(row)
+    header = ["", "start-up, s", "peer / rnnserve", "idle memory, MiB", "peer / rnnserve"]
+    return ["### Start-up and memory", table(header, rows)]

@@ -1,0 +1,148 @@
+"""rnnserve beside itself: mixed lengths, and ten times the steps, the sequences or the connections."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+
+from benchmarks import machine, models
+from benchmarks.child import call_in_child
+from benchmarks.clients import check_answers, require_wrk, throughput
+from benchmarks.http import CONNECTIONS
+from benchmarks.models import Array, Shape
+from benchmarks.options import Options
+from benchmarks.report import Figure, Report, progress, table, times
+from benchmarks.runtimes import Runner
+from benchmarks.servers import RNNSERVE, separate_cores, serving
+from benchmarks.timing import best_times
+from benchmarks.workloads import Workload
+from rnnserve.runtime import OutputSteps
+
+_WIDTHS = (32, 128, 256)
+_MIXED_TARGET, _COST_TARGET = 0.85, 1.2
+_USUAL = "the usual size"
+_MEMORY_STEPS = (100, 1_000, 10_000)
+_MEMORY_FLOOR = 2**20  # smaller amounts are the allocator's noise
+
+
+def measure(options: Options) -> Report:
+    require_wrk()
+    report = Report()
+    _in_process(options, report)
+    _connections(options, report)
+    _memory(options, report)
+    return report
+
+
+def _in_process(options: Options, report: Report) -> None:
+    rows = call_in_child(time_all, options)  # seconds a step
+    columns: dict[str, Callable[[dict[str, float]], float]] = {
+        "lengths 1 to 200: speed": lambda step: step["equal"] / step["mixed"],
+        "T = 1,000 at B = 1: time": lambda step: step["one, long"] / step["one"],
+        "T = 1,000 at B = 32: time": lambda step: step["long"] / step["usual"],
+        "B = 320: time": lambda step: step["wide"] / step["usual"],
+    }
+    ratios = {name: [ratio(step) for ratio in columns.values()] for name, step in rows.items()}
+    cells = [[name, *map(times, row)] for name, row in ratios.items()]
+    report.parts += ["### Through `Model.run`, for each step", table(["GRU", *columns], cells)]
+    if ratios:
+        mixed, one_long, long, wide = zip(*ratios.values(), strict=True)
+        report.figures += [
+            Figure("Lengths mixed from 1 to 200, worst width", "equal lengths", min(mixed), _MIXED_TARGET),
+            Figure("Time a step at ten times T, worst", _USUAL, max(one_long + long), _COST_TARGET, at_most=True),
+            Figure("Time a step at ten times B, worst", _USUAL, max(wide), _COST_TARGET, at_most=True),
+        ]
+
+
+def time_all(options: Options) -> dict[str, dict[str, float]]:
+    machine.pin_to_one_core()
+    rows = {}
+    with tempfile.TemporaryDirectory() as folder:
+        for hidden in options.widths(_WIDTHS):
+            progress(f"scaling: H = {hidden}")
+            usual = Shape(hidden, 32)
+            path = models.write_onnx(Path(folder, "gru.onnx"), "gru", usual, served=True)
+            model = models.load(path)
+            cases: dict[str, Array | list[Array]] = {
+                "usual": usual.inputs(),
+                "equal": list(usual.inputs()),
+                "mixed": _mixed_lengths(usual),
+                "long": replace(usual, steps=1000).inputs(),
+                "wide": replace(usual, batch=320).inputs(),
+                "one": Shape(hidden, 1).inputs(),
+                "one, long": Shape(hidden, 1, steps=1000).inputs(),
+            }
+            calls: dict[str, Runner] = {name: partial(model.run, sequences) for name, sequences in cases.items()}
+            for name, sequences in cases.items():
+                _check_ends(path, hidden, list(sequences), calls[name]().outputs)
+            seconds = best_times(calls, options.quick, seconds=3)
+            rows[f"{usual.input}→{hidden}"] = {name: seconds[name] / sum(map(len, cases[name])) for name in cases}
+    return rows
+
+
+def _mixed_lengths(shape: Shape) -> list[Array]:
+    """The shape's own steps, cut into lengths spread evenly from 1 to twice its T, in a shuffled order."""
+    lengths = np.linspace(1, 2 * shape.steps, shape.batch).round().astype(int)
+    lengths[1 : 1 + lengths.sum() - shape.batch * shape.steps] -= 1
+    ends = np.random.default_rng(0).permutation(lengths).cumsum()
+    return [part.copy() for part in np.split(shape.inputs().reshape(-1, shape.input), ends[:-1])]
+
+
+def _check_ends(path: Path, hidden: int, sequences: Sequence[Array], outputs: Sequence[Array]) -> None:
+    for row in (0, -1):
+        expected = models.expected_outputs(path, sequences[row][None], np.zeros((1, hidden), np.float32))
+        models.check("rnnserve", outputs[row], expected[0])
+
+
+def _connections(options: Options, report: Report) -> None:
+    rows, costs = [], []
+    with tempfile.TemporaryDirectory() as folder, separate_cores() as core:
+        for name in options.workloads[: 1 if options.quick else None]:
+            progress(f"scaling: connections, {name}")
+            workload = Workload(name, Path(folder))
+            request = workload.request("json")
+            rates: dict[int, list[float]] = {CONNECTIONS: [], 10 * CONNECTIONS: []}
+            with serving(RNNSERVE, workload, request, core) as server:
+                for _ in range(1 if options.quick else 3):
+                    for connections, rounds in rates.items():
+                        # Long rounds, since the requests in flight at the end are work done but not counted.
+                        seconds = 2 if options.quick or connections == CONNECTIONS else 6
+                        rounds.append(throughput(server.port, request, connections, seconds).per_second)
+                        check_answers("rnnserve", server.port, [request])
+            usual, many = map(median, rates.values())
+            costs.append(usual / many)
+            rows.append([name, f"{usual:,.0f}", f"{many:,.0f}", times(costs[-1])])
+    header = ["JSON", f"{CONNECTIONS} connections", f"{10 * CONNECTIONS} connections", "time for each request"]
+    report.parts += ["### Over HTTP, requests a second", table(header, rows)]
+    measure = "Time a step at ten times the connections, worst"
+    report.figures.append(Figure(measure, _USUAL, max(costs), _COST_TARGET, at_most=True))
+
+
+def _memory(options: Options, report: Report) -> None:
+    progress("scaling: memory")
+    lengths = _MEMORY_STEPS[:2] if options.quick else _MEMORY_STEPS
+    added = {
+        wanted: [call_in_child(added_memory, Shape(128, 32, steps), wanted) for steps in lengths]
+        for wanted in ("last", "all")
+    }
+    rows = [[f"`{wanted}`", *(f"{size / 2**20:.1f}" for size in sizes)] for wanted, sizes in added.items()]
+    header = ["`output_steps`", *(f"T = {steps:,}" for steps in lengths)]
+    report.parts += ["### Memory that one call adds, MiB: GRU 64→128, B = 32", table(header, rows)]
+    shorter, longer = (max(size, _MEMORY_FLOOR) for size in added["last"][-2:])
+    measure = f"Memory at T = {lengths[-1]:,}, last outputs only"
+    report.figures.append(Figure(measure, f"T = {lengths[-2]:,}", longer / shorter, _COST_TARGET, at_most=True))
+
+
+def added_memory(shape: Shape, wanted: OutputSteps) -> int:
+    """How far one call raises the resident size of a fresh process that already holds the model and the input."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = models.load(models.write_onnx(Path(folder, "gru.onnx"), "gru", shape, served=True))
+    sequences, status = shape.inputs(), Path("/proc/self/status")
+    Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far
+    before = machine.kibibytes(status, "VmRSS")
+    model.run(sequences, output_steps=wanted)
+    return 1024 * (machine.kibibytes(status, "VmHWM") - before)

@@ -1,0 +1,179 @@
+"""Starts rnnserve, mosec and Triton on loopback, each with all its processes on one core."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from benchmarks import machine
+from benchmarks.child import QUIET, ROOT
+from benchmarks.clients import HOST, RequestError, check_answers
+from benchmarks.environments import Environment
+from benchmarks.report import progress
+from benchmarks.workloads import MODEL, ROUTES, Request, Workload
+
+# Given a workload, a port and a scratch folder: the command, and its variables.
+Launcher = Callable[[Workload, int, Path], tuple[list[str], dict[str, str]]]
+
+
+@dataclass(frozen=True)
+class Setup:
+    server: str
+    settings: str
+    launcher: Launcher
+
+
+@dataclass(frozen=True)
+class Server:
+    setup: Setup
+    port: int
+    pid: int
+    start_seconds: float  # until the first right answer
+
+    def memory_bytes(self) -> int:
+        """The proportional set size of all its processes, which counts a page that they share once."""
+        total = 0
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if os.getsid(int(folder.name)) == self.pid:
+                    total += machine.kibibytes(folder / "smaps_rollup", "Pss")
+        return total * 1024
+
+
+@contextmanager
+def separate_cores() -> Iterator[int]:
+    """Keeps this process, and so the load, on one core. Yields another for the servers."""
+    allowed = machine.cores()
+    if len(allowed) < 2:
+        raise RuntimeError("the HTTP benchmarks need two cores: one for the server and one for the load")
+    os.sched_setaffinity(0, allowed[:1])
+    try:
+        yield allowed[-1]
+    finally:
+        os.sched_setaffinity(0, allowed)
+
+
+@contextmanager
+def serving(setup: Setup, workload: Workload, first_request: Request, core: int) -> Iterator[Server]:
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+        command, variables = setup.launcher(workload, port, Path(folder))
+        started = time.perf_counter()
+        process = subprocess.Popen(
+            ["taskset", "--cpu-list", str(core), *command],
+            cwd=ROOT,
+            env=os.environ | QUIET | variables,
+            stdout=log,
+            stderr=log,
+            start_new_session=True,
+        )
+        try:
+            while not _answers(setup.server, port, first_request):
+                if process.poll() is not None or time.perf_counter() > started + 90:
+                    progress(Path(log.name).read_text()[-3000:])
+                    check_answers(setup.server, port, [first_request])  # raises, and says why
+                time.sleep(0.005)
+            yield Server(setup, port, process.pid, time.perf_counter() - started)
+        finally:
+            _stop(process)
+
+
+def _answers(who: str, port: int, request: Request) -> bool:
+    try:
+        check_answers(who, port, [request])
+    except (OSError, RequestError):
+        return False
+    return True
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    process.terminate()  # Triton removes its shared memory only if it ends in order
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(10)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def _rnnserve(workload: Workload, port: int, _: Path) -> tuple[list[str], dict[str, str]]:
+    flags = [f"--host={HOST}", f"--port={port}", "--device=cpu"]
+    return [sys.executable, "-m", "rnnserve", "serve", str(workload.model), *flags], {}
+
+
+RNNSERVE = Setup("rnnserve", "defaults", _rnnserve)
+
+
+def peer_setups(peer: str, environment: Environment) -> list[Setup]:
+    """The batching settings to try. The first never waits for a batch, which is best for one client."""
+    if peer == "mosec":  # 1 ms is its shortest wait
+        return [
+            Setup(peer, f"batch {batch}, wait {wait} ms" if batch > 1 else "no batching", launcher)
+            for batch, wait in ((1, 1), (8, 1), (16, 1), (32, 1), (16, 10))
+            for launcher in [partial(_mosec, environment, batch, wait)]
+        ]
+    return [
+        Setup(peer, f"batch {batch}, wait {wait} ms", partial(_triton, environment, batch, wait))
+        for batch, wait in ((32, 0), (16, 2), (32, 10))
+    ]
+
+
+def _mosec(
+    environment: Environment, batch: int, wait_ms: int, workload: Workload, port: int, folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    flags = [f"--address={HOST}", f"--port={port}", f"--path={folder}/sockets", "--log-level=error", "--timeout=30000"]
+    variables = {"MODEL": str(workload.peer_model), "ROUTE": ROUTES["json"]}
+    variables |= {"MAX_BATCH": str(batch), "MAX_WAIT_MS": str(wait_ms)}
+    return [str(environment.python), "-m", "benchmarks.peer_apps.mosec_app", *flags], variables
+
+
+def _triton(
+    environment: Environment, batch: int, wait_ms: int, workload: Workload, port: int, folder: Path
+) -> tuple[list[str], dict[str, str]]:
+    home = environment.packages / "pytriton/tritonserver"
+    stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
+    if not (home / "backends/python" / stub.name).exists():
+        shutil.copy(stub, home / "backends/python")
+    model = folder / "models" / MODEL
+    (model / "1").mkdir(parents=True)
+    shutil.copy(Path(__file__).with_name("peer_apps") / "triton_model.py", model / "1/model.py")
+    (model / "config.pbtxt").write_text(_triton_config(workload, batch, wait_ms))
+    flags = [f"--model-repository={model.parent}", f"--backend-directory={home / 'backends'}"]
+    flags += [f"--http-address={HOST}", f"--http-port={port}", "--http-thread-count=1", "--exit-timeout-secs=1"]
+    flags += [f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")]
+    libraries = [environment.packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
+    variables = {
+        "MODEL": str(workload.peer_model),
+        "PYTHONPATH": str(ROOT),
+        "PATH": f"{environment.python.parent}:{os.environ['PATH']}",  # how its embedded Python finds the packages
+        "LD_LIBRARY_PATH": ":".join(map(str, libraries)),
+        "CUDA_VISIBLE_DEVICES": "",
+    }
+    return [str(home / "bin/tritonserver"), *flags, "--disable-auto-complete-config"], variables
+
+
+def _triton_config(workload: Workload, batch: int, wait_ms: int) -> str:
+    shape = workload.shape
+    tensors = [
+        ("input", "input", [shape.steps, shape.input]),
+        ("input", "initial_hidden", [shape.hidden]),
+        ("output", "final_hidden", [shape.hidden]),
+        *([("output", "output", [shape.steps, shape.hidden])] if workload.all_outputs else []),
+    ]
+    return "\n".join(
+        [
+            f'backend: "python" max_batch_size: {batch} instance_group {{ count: 1 kind: KIND_CPU }}',
+            f"dynamic_batching {{ max_queue_delay_microseconds: {wait_ms * 1000} }}",
+            *(f'{side} {{ name: "{name}" data_type: TYPE_FP32 dims: {dims} }}' for side, name, dims in tensors),
+        ]
+    )
