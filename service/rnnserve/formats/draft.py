@@ -67,14 +67,19 @@ def check_servable(modules: Sequence[Module]) -> None:
             raise LoadError(f"{_name(module)} ({module.type}) cannot be served: {module.refusal}")
 
 
+def is_nameless(modules: Sequence[Module]) -> bool:
+    """Such a file is read from start to end, so its entries must keep its order."""
+    return not any(module.named for module in modules)
+
+
 def draft_for(modules: Sequence[Module]) -> Draft:
     check_servable(modules)
     if len(modules) > _MAX_MODULES:
         raise LoadError(f"it holds {len(modules)} modules, too many to guess an order for; write a model.toml")
-    order = _best_order(modules)
+    order = tuple(modules) if is_nameless(modules) else _best_order(modules)
     left_out = tuple(module for module in modules if module not in order)
-    specs = [LayerSpec(module.type, module.prefix) for module in order]
-    if len(modules) == 1:
+    specs = [LayerSpec(module.type, module.prefix if module.named else None) for module in order]
+    if len(modules) == 1 and modules[0].named:
         return Draft(tuple(specs), (), ())
 
     guesses = [f"the order is {', '.join(map(_name, order))}, with no skip connection"]

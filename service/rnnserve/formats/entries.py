@@ -33,7 +33,7 @@ FUNCTION_TYPES: dict[str, dict[str, float | None]] = {
 }
 
 _RECURRENT = ("initial_hidden", "initial_cell", "reverse", "bidirectional", "batch_first", "bias")
-_GATED = (*_RECURRENT, "clip", "hidden_activation", "alpha", "beta")
+_GATED = (*_RECURRENT, "clip", "hidden_activation", "alpha", "beta", "layout")
 
 # The types with tensors in the weights file. Its reader honours or refuses each of these settings.
 _STORED_TYPES = {

@@ -8,7 +8,7 @@ from textwrap import indent
 from rnnserve.errors import LoadError
 from rnnserve.formats.assemble import Piece, build_pieces, join, unused_tensors
 from rnnserve.formats.detect import open_source
-from rnnserve.formats.draft import check_servable, draft_for, write_command
+from rnnserve.formats.draft import check_servable, draft_for, is_nameless, write_command
 from rnnserve.formats.entries import is_stored
 from rnnserve.formats.example import Example, read_example
 from rnnserve.formats.manifest import Manifest, read_manifest
@@ -90,7 +90,7 @@ def _middle(manifest: Manifest, source: Source, described: Built | None, path: P
         return [None]
     modules = source.modules()
     check_servable(modules)
-    if len(modules) > 1:
+    if len(modules) > 1 or is_nameless(modules):
         assert manifest.weights is not None
         raise LoadError(_needs_layers(modules, manifest.weights, path))
     return [LayerSpec(modules[0].type, modules[0].prefix)]
@@ -99,6 +99,8 @@ def _middle(manifest: Manifest, source: Source, described: Built | None, path: P
 def _needs_layers(modules: Sequence[Module], weights: Path, path: Path) -> str:
     draft = draft_for(modules)
     problem = f"it holds {len(modules)} modules, and weights do not say their order or the functions between them."
+    if is_nameless(modules):
+        problem = "it has no names, so a manifest must list its modules, in the order in which they are stored."
     problem += draft.caution()
     text = indent(draft.text(weights, path), "    ")
     if is_manifest(path):

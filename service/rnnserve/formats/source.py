@@ -43,6 +43,7 @@ class Module:
     output_size: int | None
     parameters: int
     refusal: str | None = None  # why it cannot be served, and what to do instead
+    named: bool = True  # False where `from` cannot find it, so that `prefix` is only a label
 
 
 class Source:

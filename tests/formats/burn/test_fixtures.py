@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import rnnserve
+from rnnserve.backends.cpu import CpuBackend, available_variants
 from rnnserve.formats.loader import read_model
 from rnnserve.model.layers import PositionalEncoding
+from rnnserve.runtime import Model
 from tests.formats.burn.cases import CASES, FIXTURES, SAMPLE
 from tests.support.chains import assert_close, reference_model
 
@@ -19,6 +21,13 @@ def test_a_file_gives_what_burn_computed(name, tmp_path):
     assert not record.unused
     case.check(reference_model(record.chain))
     case.check(rnnserve.load(tmp_path, device="cpu", threads=1))
+
+
+@pytest.mark.parametrize("variant", available_variants())
+@pytest.mark.parametrize("name", SAMPLE)
+def test_each_cpu_variant_gives_what_burn_computed(name, variant, tmp_path):
+    chain = read_model(CASES[name].install(tmp_path)).chain
+    CASES[name].check(Model(name, chain, CpuBackend(chain, 1, variant)))
 
 
 def test_every_release_and_file_has_a_case():

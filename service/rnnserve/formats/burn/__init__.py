@@ -8,11 +8,14 @@ from rnnserve.formats.burn import bincode, recorder, store
 from rnnserve.formats.burn.named import NamedSource
 from rnnserve.formats.burn.nameless import NamelessSource
 from rnnserve.formats.burn.record import damaged
-from rnnserve.formats.files import expansion_limit
+from rnnserve.formats.files import MAX_FILE_BYTES
 from rnnserve.formats.source import Source
 
 _GZIP = b"\x1f\x8b"
 _GZIP_WINDOW = 16 + zlib.MAX_WBITS
+# Tighter than for other formats, because each inflated byte may become a Python object.
+_MAX_EXPANSION = 40
+_ALWAYS_INFLATED_BYTES = 4 << 20
 _RECORDER_STARTS = (recorder.MESSAGEPACK_START, recorder.JSON_START, bincode.START)
 
 
@@ -47,7 +50,7 @@ def read(path: Path) -> Source:
 
 
 def _inflate(data: bytes) -> bytes:
-    limit = expansion_limit(len(data))
+    limit = min(MAX_FILE_BYTES, max(_ALWAYS_INFLATED_BYTES, len(data) * _MAX_EXPANSION))
     size, pieces, stream = 0, [], zlib.decompressobj(_GZIP_WINDOW)
     try:
         for at in range(0, len(data), 4096):  # a piece this small inflates to 4 MiB at most

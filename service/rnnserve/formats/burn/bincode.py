@@ -5,12 +5,21 @@ import re
 import numpy as np
 
 from rnnserve.errors import LoadError
-from rnnserve.formats.burn.record import Tensor, damaged, decode_tensor, float_dtype, quantised, recorder_release
+from rnnserve.formats.burn.record import (
+    MismatchError,
+    Tensor,
+    damaged,
+    decode_tensor,
+    float_dtype,
+    quantised,
+    recorder_release,
+)
 
 START = re.compile(rb"(?:\x03f32|\x03f64|.half::\w+::b?f16)[\x02\x03][iu]\d", re.DOTALL)
 
 # A Param starts with its id, as a string: a UUID, or 6 or 8 bytes in base 32.
 _PARAM_ID = re.compile(rb"\x24[0-9a-f]{8}-[0-9a-f-]{27}|\x0a[0-9a-v]{10}|\x0d[0-9a-v]{13}")
+_LONGEST_ID_BYTES = 37
 # Between modules are only nils, Option tags, Vec lengths and enum variants, and never two large bytes in a row.
 _NOT_FILLER = re.compile(rb"[\x30-\xff]{2}")
 _MAX_FILLER_BYTES = 1 << 20
@@ -21,10 +30,6 @@ def _dtypes(release: int) -> list[str]:
     """Burn's DType enum, in order."""
     floats = ["F64", "F32", *["Flex32"] * (release >= 17), "F16", "BF16"]
     return [*floats, "I64", "I32", "I16", "I8", "U64", "U32", *["U16"] * (release >= 16), "U8", "Bool", "QFloat"]
-
-
-class MismatchError(LoadError):
-    """The next bytes are not of the kind that was asked for."""
 
 
 class Cursor:
@@ -76,6 +81,17 @@ class Cursor:
             raise quantised(name)
         return decode_tensor(name, data, shape, dtype)
 
+    def sole_tensor(self) -> Tensor | None:
+        """The tensor, if the rest of the file is one and nothing else. Does not move."""
+        start = self.at
+        try:
+            tensor = self.tensor()
+            return tensor if self.at_end and tensor.size else None
+        except LoadError:
+            return None
+        finally:
+            self.at = start
+
     def skip_filler(self) -> bytes:
         """Moves to the next tensor, or to the end. Returns what was passed over."""
         start, furthest = self.at, min(self.at + _MAX_FILLER_BYTES, len(self._data))
@@ -92,7 +108,7 @@ class Cursor:
         return self.at == len(self._data)
 
     def _mismatch(self, expected: str) -> LoadError:
-        if len(self._data) - self.at < 40 and not any(self._data[self.at :]):
+        if len(self._data) - self.at <= _LONGEST_ID_BYTES:
             return MismatchError(f"the file ends where {expected} was expected, so it may be cut short")
         return MismatchError(f"expected {expected} at byte {self.at}")
 

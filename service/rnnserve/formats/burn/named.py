@@ -5,7 +5,7 @@ from dataclasses import replace
 from rnnserve.errors import LoadError
 from rnnserve.formats.burn.lowering import HOLDS_NOTHING, lower
 from rnnserve.formats.burn.record import Node, Record, Tensor
-from rnnserve.formats.burn.survey import REFUSALS, modules_under, tensors_under
+from rnnserve.formats.burn.survey import REFUSALS, modules_under, parameters_under, tensors_under
 from rnnserve.formats.entries import RECURRENT_TYPES
 from rnnserve.formats.messages import listed
 from rnnserve.formats.source import Assumption, Built, LayerSpec, Module, Source
@@ -19,6 +19,7 @@ class NamedSource(Source):
         self._root = Node("", record.tree)
         self._modules = list(modules_under(self._root, record.dotted))
         self._taken: set[str] = set()
+        self._encodings_computed = 0
 
     def modules(self) -> list[Module]:
         if not any(True for _ in tensors_under(self._root)):
@@ -38,11 +39,19 @@ class NamedSource(Source):
             built = _with_initial_state(built, name, key, self._tensor(key))
         return replace(built, assumptions=built.assumptions + guesses)
 
+    def skip(self, spec: LayerSpec) -> None:
+        self._encodings_computed += spec.type == "positional_encoding"
+
     def finish(self) -> list[str]:
-        return [path for path, _ in tensors_under(self._root) if path not in self._root.used]
+        # A PositionalEncoding's table is not saved, but to leave it out changes the numbers all the same.
+        tables = [node.path_of("sinusoids") for node, kind in self._modules if kind == "positional_encoding"]
+        unused = [path for path, _ in tensors_under(self._root) if path not in self._root.used]
+        return unused + tables[self._encodings_computed :]
 
     def _describe(self, node: Node, kind: str) -> Module:
-        parameters = sum(tensor.size for _, tensor in tensors_under(node))
+        parameters = parameters_under(node)
+        if kind == "positional_encoding":
+            return Module(node.path, kind, None, None, parameters, named=False)
         if kind in REFUSALS:
             return Module(node.path, kind, None, None, parameters, REFUSALS[kind])
         try:

@@ -4,10 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from rnnserve.errors import LoadError
-from rnnserve.formats.burn.bincode import Cursor, MismatchError
+from rnnserve.formats.burn.bincode import Cursor
 from rnnserve.formats.burn.fields import GATES, activation_variants, bidirectional_constants, constants
 from rnnserve.formats.burn.lowering import HOLDS_NOTHING, lower
-from rnnserve.formats.burn.record import Node, Record, Tree
+from rnnserve.formats.burn.record import MismatchError, Node, Record, Tree, bare_tensor
+from rnnserve.formats.burn.survey import NOT_SERVED, parameters_under
 from rnnserve.formats.messages import listed
 from rnnserve.formats.source import Assumption, Built, LayerSpec, Module, Source
 
@@ -16,24 +17,31 @@ _ORDER_ADVICE = (
     "struct's fields, with bidirectional = true for a Bi module. Otherwise save it with NamedMpkFileRecorder"
 )
 _MAX_SURVEYED = 1000
+_GUESSES = ("lstm", "gru", "cfc", "rnn", "batch_norm", "layer_norm", "linear")  # one may start like a later one
 _CELL_CONSTANTS = 4  # before a CfCCell's tensors
 
 
 class NamelessSource(Source):
     def __init__(self, cursor: Cursor) -> None:
+        if (tensor := cursor.sole_tensor()) is not None:
+            raise bare_tensor(tensor)
         self.tool = f"Burn 0.{cursor.release} .bin record"
         self._cursor = cursor
         self._record = Record({}, cursor.release, self.tool)
 
     def modules(self) -> list[Module]:
-        shapes = self._remaining_shapes()
-        if not shapes:
+        """Only guesses, for a draft: different structs can have the same bytes."""
+        cursor, start = self._cursor, self._cursor.at
+        modules: list[Module] = []
+        filler = cursor.skip_filler()
+        while not cursor.at_end and len(modules) < _MAX_SURVEYED:
+            module = self._guess(filler, is_first=not modules)
+            modules.append(replace(module, prefix=f"{module.type} #{len(modules) + 1}", named=False))
+            filler = cursor.skip_filler()
+        cursor.at = start
+        if not modules:
             raise LoadError(HOLDS_NOTHING)
-        raise LoadError(
-            f"a {self.tool} has no names, so it needs a manifest beside it that lists its modules in the order of the "
-            'Rust struct\'s fields, such as: weights = "FILE.bin" and layers = [{ type = "gru" }, { type = "linear" }]'
-            f". Its tensors have the shapes {listed(shapes, 40)}"
-        )
+        return modules
 
     def build(self, spec: LayerSpec) -> Built:
         if spec.settings.keys() & {"initial_hidden", "initial_cell"} or spec.type == "positional_encoding":
@@ -54,6 +62,31 @@ class NamelessSource(Source):
         if shapes := self._remaining_shapes():
             raise LoadError(f"the layers end before the file does, at tensors of {listed(shapes)}. {_ORDER_ADVICE}")
         return []
+
+    def _guess(self, filler: bytes, is_first: bool) -> Module:
+        cursor, start = self._cursor, self._cursor.at
+        for kind in _GUESSES:
+            if kind in GATES and not constants(kind, cursor.release):
+                continue
+            with suppress(MismatchError):
+                node = Node("", self._module(LayerSpec(kind), filler))
+                # An Embedding and a nil are the same bytes as a Linear with no bias.
+                if not (is_first and kind == "linear" and not node.has("bias")):
+                    return self._described(kind, node)
+            cursor.at = start
+        weight = cursor.param()
+        if is_first and weight.ndim == 2:
+            return self._described("embedding", Node("", {"weight": weight}))
+        return Module("", "tensor", None, None, weight.size, f"its shape is {list(weight.shape)}, and {NOT_SERVED}")
+
+    def _described(self, kind: str, node: Node) -> Module:
+        try:
+            layers = lower(LayerSpec(kind), [node], self._record, kind).layers
+        except MismatchError:
+            raise
+        except LoadError as error:
+            return Module("", kind, None, None, parameters_under(node), str(error))
+        return Module("", kind, layers[0].input_size, layers[-1].output_size, parameters_under(node))
 
     def _remaining_shapes(self) -> list[str]:
         shapes: list[str] = []
@@ -161,7 +194,8 @@ class NamelessSource(Source):
         with suppress(MismatchError):
             projection = self._linear() if cursor.is_some() else None
             if cursor.accept(bytes(4) + (b"\0" if projection is None else b"\1\0") + b"\0"):
-                return {"cell": cell, "proj": projection, "return_sequences": None}
+                # With no projection, these are also the bytes of a bare cell and seven constants.
+                return {"cell": cell, "proj": projection, "return_sequences": None, "may_be_bare": projection is None}
         cursor.at = end
         return cell
 

@@ -15,6 +15,8 @@ def cfc(node: Node, options: Options, record: Record) -> list[Layer]:
         options.fixed(name, value, "Rust ncps has no such option")
     projection: list[Layer] = []
     if is_cfc_layer(node.fields):
+        if node.fields.get("may_be_bare"):
+            options.assume("mode", "default", "no_gate")
         options.fixed("mode", "default", "the CfC layer of Rust ncps is always in default mode")
         cell = CfcCell(blocks=(_block(node.child("cell"), "default"),), uses_timespans=False)
         if node.has("proj"):

@@ -23,6 +23,10 @@ _FLOAT_BY_RUST_TYPE = {"f64": "F64", "f32": "F32", "f16": "F16", "bf16": "BF16"}
 _MAX_RANK = 16
 
 
+class MismatchError(LoadError):
+    """What is there is not of the kind that was asked for."""
+
+
 @dataclass(frozen=True)
 class Record:
     tree: Tree
@@ -48,20 +52,20 @@ class Node:
 
     def child(self, name: str) -> "Node":
         if not isinstance(self.fields.get(name), dict):
-            raise LoadError(f"{self.path_of(name)} is missing; save the whole module")
+            raise MismatchError(f"{self.path_of(name)} is missing; save the whole module")
         return Node(self.path_of(name), self.fields[name], self.used)
 
     def tensor(self, name: str, *shape: int | None) -> Tensor:
         """None in `shape` is any size; no `shape` is any shape."""
         tensor, path = self.fields.get(name), self.path_of(name)
         if not isinstance(tensor, np.ndarray):
-            raise LoadError(f"there is no tensor {path}; check the name, and save the whole module")
+            raise MismatchError(f"there is no tensor {path}; check the name, and save the whole module")
         if tensor.dtype.kind != "f":
             raise LoadError(f"{path} does not hold floats; save the model before it is quantised")
         fits = tensor.ndim == len(shape) and all(a in (None, b) for a, b in zip(shape, tensor.shape, strict=True))
         if tensor.size == 0 or (shape and not fits):
             wanted = ", ".join("any" if size is None else str(size) for size in shape)
-            raise LoadError(f"{path} has shape {list(tensor.shape)}; expected [{wanted}]")
+            raise MismatchError(f"{path} has shape {list(tensor.shape)}; expected [{wanted}]")
         self.used.add(path)
         return tensor
 
@@ -76,6 +80,10 @@ def too_deep() -> LoadError:
 
 def quantised(name: str) -> LoadError:
     return LoadError(f"{name} is quantised, which is not supported; save the model before `quantize_weights`")
+
+
+def bare_tensor(tensor: Tensor) -> LoadError:
+    return LoadError(f"it holds one bare tensor, of shape {list(tensor.shape)}; name the file of a module")
 
 
 def release_of(version: object) -> int | None:

@@ -11,6 +11,7 @@ from rnnserve.formats.burn.record import (
     MAX_DEPTH,
     Record,
     Tensor,
+    bare_tensor,
     damaged,
     decode_tensor,
     float_dtype,
@@ -88,17 +89,15 @@ def _record(envelope: dict[str, Any]) -> Record:
     release = recorder_release(metadata.get("version"))
     tree = _convert(envelope["item"], (), float_dtype(metadata.get("float")))
     if isinstance(tree, np.ndarray):
-        raise LoadError(f"it holds one bare tensor, of shape {list(tree.shape)}; name the file of a module")
+        raise bare_tensor(tree)
     return Record(tree or {}, release, f"Burn 0.{release} record")
 
 
 def _convert(value: object, path: tuple[str, ...], dtype: str) -> Any:
     if len(path) > MAX_DEPTH:
         raise too_deep()
-    if isinstance(value, list):
-        if len(value) > MAX_FIELDS // 100 and not isinstance(value[0], dict):
-            return None  # a long Vec of constants
-        value = dict(enumerate(value))
+    if isinstance(value, list):  # the constants in a Vec are dropped, since there may be millions
+        value = {index: item for index, item in enumerate(value) if isinstance(item, dict | list)}
     if not isinstance(value, dict):
         return None
     if value.keys() == {"id", "param"} and isinstance(value["id"], str):

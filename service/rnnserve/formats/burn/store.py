@@ -23,6 +23,7 @@ BURNPACK_START = b"NRUB"
 MAX_INDEX_BYTES = 2 << 20
 
 _HEADER = struct.Struct("<4sHI")  # magic, format version, length of the index
+_CBOR_STRINGS, _CBOR_TAG = (2, 3), 6  # major types
 _ALIGNMENT = 256
 _FIRST_STORE_RELEASE = 19
 _BURN_MARKS = re.compile(rb'"producer"\s*:\s*"burn"|gate\.hidden_transform\.weight"')
@@ -82,13 +83,34 @@ def _index(data: bytes) -> tuple[dict[str, Any], int]:
         raise damaged(f"it is cut short, or the length of its index, {length}, is larger than the file")
     if length > MAX_INDEX_BYTES:
         raise LoadError(f"its index has {length} bytes, over the limit of {MAX_INDEX_BYTES}; save only one module")
+    encoded = data[_HEADER.size : end]
+    if _has_tags(encoded):
+        raise damaged("its index is not the plain CBOR that Burn writes")
     try:
-        index = cbor2.loads(data[_HEADER.size : end])
-    except Exception as error:  # CBOR's tags run many decoders, each with errors of its own
+        index = cbor2.loads(encoded)
+    except (cbor2.CBORDecodeError, ValueError, TypeError) as error:
         raise damaged(f"its index is too deeply nested or not valid CBOR ({str(error)[:100]})") from None
     if not isinstance(index, dict) or not isinstance(index.get("tensors"), dict):
         raise damaged("its index lists no tensors")
     return index, end
+
+
+def _has_tags(cbor: bytes) -> bool:
+    """A tag would run another decoder, such as that of fractions or regular expressions, for any length of time."""
+    at = 0
+    while at < len(cbor):
+        major, argument = divmod(cbor[at], 32)
+        at += 1
+        if major == _CBOR_TAG:
+            return True
+        if 24 <= argument < 28:  # it is in the next 1, 2, 4 or 8 bytes
+            width = 1 << argument - 24
+            argument, at = int.from_bytes(cbor[at : at + width], "big"), at + width
+        elif argument >= 28:  # the item has no stated length, and its pieces follow
+            argument = 0
+        if major in _CBOR_STRINGS:
+            at += argument
+    return False
 
 
 def _span(name: object, entry: object) -> tuple[int, int]:

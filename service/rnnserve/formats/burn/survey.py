@@ -7,8 +7,8 @@ import numpy as np
 from rnnserve.formats.burn.fields import GATES
 from rnnserve.formats.burn.record import Node, Tensor, Tree
 
-_NOT_SERVED = "it is not a layer that rnnserve runs; use a general runtime, or leave it out of the manifest"
-REFUSALS = dict.fromkeys(("convolution", "ltc", "other norm"), _NOT_SERVED)
+NOT_SERVED = "it is not a layer that rnnserve runs; use a general runtime, or serve the model without it"
+REFUSALS = dict.fromkeys(("convolution", "ltc", "other norm"), NOT_SERVED)
 
 
 def modules_under(node: Node, dotted: bool) -> Iterator[tuple[Node, str]]:
@@ -28,6 +28,10 @@ def tensors_under(node: Node) -> Iterator[tuple[str, Tensor]]:
             yield node.path_of(name), value
 
 
+def parameters_under(node: Node) -> int:
+    return sum(tensor.size for _, tensor in tensors_under(node))
+
+
 def kind_of(node: Node, dotted: bool) -> str | None:
     """A manifest type, or a key of REFUSALS."""
     fields = node.fields
@@ -37,6 +41,8 @@ def kind_of(node: Node, dotted: bool) -> str | None:
         return kind
     if _is_cfc_cell(fields) or is_cfc_layer(fields) or is_wired_cfc(fields):
         return "cfc"
+    if "sinusoids" in fields and not node.has("sinusoids"):
+        return "positional_encoding"
     if "gleak" in fields:
         return "ltc"
     match _rank(fields.get("weight")), _rank(fields.get("gamma")):

@@ -8,7 +8,7 @@ from rnnserve.formats.rlx.container import FORMAT, KEYS, read_container
 from rnnserve.formats.rlx.lowering import lower
 from rnnserve.formats.source import Built, Source
 
-_START = re.compile(rb'\s*\{\s*"(?:%s)"\s*:' % "|".join(KEYS).encode())
+_START = re.compile(rb'(?:\xef\xbb\xbf)?\s*\{\s*"(?:%s)"\s*:' % "|".join(KEYS).encode())
 _MARK = re.compile(rb'"format"\s*:\s*"%s"' % FORMAT.encode())
 
 

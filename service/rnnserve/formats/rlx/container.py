@@ -1,5 +1,6 @@
 """Version 1 of the container. Files in it must stay readable: add a version, and never change this one."""
 
+from codecs import BOM_UTF8
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -69,9 +70,10 @@ def _json(path: Path) -> dict[str, Any]:
 
     if path.stat().st_size > MAX_JSON_BYTES:
         raise LoadError(f"it is over the limit of {MAX_JSON_BYTES} bytes; put the arena in a file of its own")
-    data = path.read_bytes()
-    if data.count(b"[") + data.count(b"{") > 2 * MAX_DISPATCHES:  # each would take many times its size
-        raise LoadError("it is nested too deeply, or has too many lists; the arena must be one flat list")
+    data = path.read_bytes().removeprefix(BOM_UTF8)
+    # Each list, object or string would take many times its size.
+    if data.count(b"[") + data.count(b"{") > 2 * MAX_DISPATCHES or data.count(b'"') > 64 * MAX_DISPATCHES:
+        raise LoadError("it is nested too deeply, or has too many lists or strings; the arena is one list of numbers")
     try:
         container: dict[str, Any] = orjson.loads(data)
     except orjson.JSONDecodeError as error:
@@ -102,12 +104,11 @@ def _params(entry: object) -> RnnParams:
 def _arena_file(path: Path) -> Array:
     if not path.is_file():
         raise LoadError(f"its arena file {path.name!r} is missing; keep the two together")
-    size = path.stat().st_size
-    if size % 4 or size > MAX_FILE_BYTES:
-        raise LoadError(
-            f"its arena file has {size} bytes; expected whole float32 values, {MAX_FILE_BYTES} bytes at most"
-        )
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise LoadError(f"its arena file is over the limit of {MAX_FILE_BYTES} bytes")
     data = path.read_bytes()
     if data.startswith(b"version https://git-lfs"):
         raise LoadError("its arena file is a Git LFS pointer, not the weights; run `git lfs pull`")
+    if len(data) % 4:
+        raise LoadError(f"its arena file has {len(data)} bytes; expected whole float32 values, so it may be cut short")
     return np.frombuffer(data, "<f4")

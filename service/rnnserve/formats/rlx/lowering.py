@@ -85,7 +85,7 @@ def _direction(params: RnnParams, arena: Array) -> Direction:
     if params.h0_off:
         states = at(params.h0_off, params.batch, hidden)
         start = states[0]
-        if np.isfinite(states).all() and (states != start).any():
+        if not np.array_equal(states, np.broadcast_to(start, states.shape), equal_nan=True):
             raise LoadError("h0 differs between batch rows; set h0_off to 0, and send each as `initial_states`")
     cell = RnnCell(
         input_weight=at(params.wih_off, 1, hidden, params.input_size),

@@ -1,0 +1,66 @@
+"""The same numbers as torch.nn.RNN."""
+
+import json
+
+import pytest
+
+from rnnserve.backends.cpu import CpuBackend, available_variants
+from rnnserve.formats.loader import read_model
+from rnnserve.runtime import Model
+from tests.formats.rlx.cases import CASES, FIXTURES, check
+from tests.support.chains import assert_close, reference_model
+from tests.support.server import run_cli, serve
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_reference_and_each_cpu_variant_match_torch(name):
+    record = read_model(CASES[name])
+    assert (record.name, record.assumptions) == (name, ())
+    check(name, reference_model(record.chain))
+    for variant in available_variants():
+        check(name, Model(name, record.chain, CpuBackend(record.chain, 1, variant)))
+
+
+def test_a_folder_of_containers_over_http():
+    assert len(CASES) == 5
+    with serve(FIXTURES, "--strict") as server:
+        for name in CASES:
+            request = json.loads((FIXTURES / f"{name}.expected.json").read_text())
+            outputs, states = request.pop("outputs"), request.pop("final_states")
+            reply = server.http.post(f"/v1/models/{name}/infer", json=request)
+            assert reply.status_code == 200, reply.text
+            for actual, expected in zip(reply.json()["outputs"], outputs, strict=True):
+                assert_close(actual, expected, 2e-5)
+            for actual, expected in zip(reply.json()["final_states"], states, strict=True):
+                assert_close(actual["hidden"], expected["hidden"], 2e-5)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda container: json.dumps(container, sort_keys=True, indent=400).encode(),  # `format` is far from the start
+        lambda container: json.dumps(container, indent=1).replace("\n", "\r\n").encode("utf-8-sig"),
+    ],
+)
+def test_any_spelling_of_the_json_under_any_name(write, tmp_path):
+    path = tmp_path / "net.txt"
+    path.write_bytes(write(json.loads(CASES["tanh_16"].read_text())))
+    check("tanh_16", reference_model(read_model(path).chain))
+
+
+def test_any_non_zero_word_means_relu(tmp_path):
+    path = tmp_path / "net.json"
+    path.write_text(CASES["relu_16"].read_text().replace('"relu": 1', '"relu": 7'))
+    assert path.read_text() != CASES["relu_16"].read_text()
+    check("relu_16", reference_model(read_model(path).chain))
+
+
+def test_the_arena_file_is_one_of_the_models_files():
+    assert read_model(CASES["stack_16"]).files == (CASES["stack_16"], FIXTURES / "stack_16.f32")
+
+
+def test_inspect_shows_the_layers_and_writes_a_manifest_that_loads(tmp_path):
+    done = run_cli("inspect", CASES["bidirectional_15"], "--write", "-o", tmp_path / "model.toml")
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.count("rnn (bidirectional)") == 2 and "Assumptions: none" in done.stdout
+    check("bidirectional_15", reference_model(read_model(tmp_path).chain))
