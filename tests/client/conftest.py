@@ -5,8 +5,11 @@ import pytest
 
 import rnnserve
 from rnnserve.serving.registry import DEMOS
+from tests.client.relay import run_relay
 from tests.support.server import serve
 from tests.support.zoo import save_zoo
+
+SERVED_DEMOS = [DEMOS / "co2-cfc", DEMOS / "co2-gru"]
 
 
 class Awaited:
@@ -52,7 +55,7 @@ def zoo(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(zoo):
-    with serve(zoo[0], DEMOS / "co2-cfc", "--access-log") as running:
+    with serve(zoo[0], *SERVED_DEMOS, "--access-log") as running:
         yield running
 
 
@@ -65,5 +68,11 @@ def client(connect, server):
 @pytest.fixture(scope="session")
 def local(zoo):
     """The served models, loaded in this process."""
-    paths = [*zoo[0].iterdir(), DEMOS / "co2-cfc"]
+    paths = [*zoo[0].iterdir(), *SERVED_DEMOS]
     return {path.name: rnnserve.load(path, "cpu") for path in paths}
+
+
+@pytest.fixture
+def relay(server):
+    with run_relay(lambda: server) as running:
+        yield running

@@ -41,6 +41,7 @@ async def _infer(exchange: Exchange, served: Served) -> Reply:
         layout = _small_layout(served, service.settings, body[:start])
     else:
         layout = await service.sized(start, read_layout, served.chain, service.settings, memoryview(body)[:start])
+        exchange.hold(sum(array.nbytes for array in layout.arrays.values()))  # up to four times their text
 
     request = (served.chain, service.settings, layout, body, start)
     few = layout.rows <= _INLINE_ROWS

@@ -35,7 +35,7 @@ def read_work(chain: Chain, settings: Settings, layout: Layout, body: bytes, sta
     size = check_size(settings, chain, lengths, layout.output_steps, 4) + layout.reply_bytes
     if "lengths" in tensors and min(lengths) < layout.length:
         steps = np.concatenate(_without_padding(padded, lengths))
-        size += padded.nbytes if "input" in layout.arrays else 0
+        size += layout.reply_bytes  # the padded output, beside the reply that copies it
     else:
         steps = padded.reshape(-1, *padded.shape[2:])
     steps = checked_steps(steps, lengths, chain.vocabulary_size)
