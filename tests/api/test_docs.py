@@ -68,7 +68,7 @@ def test_every_example_works_for_every_model(request, which):
     for name in names:
         sent = set()
         for method, url, body in requests_for(document, name):
-            if not url.endswith("load"):  # these two are off by default
+            if not url.endswith(("/load", "/unload", "/stream")):  # off by default; the WebSocket
                 reply = http.request(method, url, json=body, headers=KEY)
                 assert reply.status_code == 200, (method, url, reply.text)
                 sent.add(url)
