@@ -32,7 +32,7 @@ bench-gpu:
 	$(PYTHON) -m benchmarks.gpu
 
 soak: .venv/group-test .venv/group-soak
-	$(BIN)/python -m pytest -s tests/soak/*.py
+	$(BIN)/python -m pytest -s --show-capture=no --tb=short tests/soak/soak_*.py
 
 fuzz: .venv/group-test
 	tests/fuzz/run.sh
