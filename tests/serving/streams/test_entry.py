@@ -1,0 +1,53 @@
+"""Replicas of different releases share a store. If these bytes must change, FORMAT must too."""
+
+from hashlib import sha256
+
+import numpy as np
+import pytest
+
+from rnnserve.errors import UnavailableError
+from rnnserve.model.batch import Batch
+from rnnserve.model.state import State
+from rnnserve.serving.streams.entry import Entry, Kept, chunk_digest, version_of
+
+VERSION = bytes.fromhex("01 000102030405060708090a0b0c0d0e0f 0201000000000000") + b"digest of chunk."
+GOLDEN = b"".join(
+    [
+        VERSION,
+        bytes.fromhex("01 05 0200 0100"),
+        b"v1-ab",
+        bytes.fromhex("01000000 02000000 01000000"),
+        bytes.fromhex("0000803f 000000c0 0000003f 00004040"),  # 1, -2, 0.5, 3
+        bytes.fromhex("00008040"),  # 4
+    ]
+)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def test_an_entry_is_written_as_the_golden_bytes():
+    state = floats(1, -2, 0.5, 3)
+    entry = Entry(bytes(range(16)), 258, "v1-ab", [1, 2], [1], state, b"digest of chunk.", Kept.OUTPUTS, floats(4))
+    assert entry.encode() == GOLDEN
+    assert version_of(GOLDEN) == VERSION
+    assert dict(Kept.__members__) == {"NOTHING": 0, "OUTPUTS": 1, "EARLIER_STATE": 2}
+
+
+def test_the_golden_bytes_are_read():
+    entry = Entry.decode(GOLDEN)
+    assert entry.to_state() == State([[1], [-2, 0.5]], [[3]], 258, "v1-ab")
+    assert (entry.digest, entry.kept, entry.kept_values.tolist()) == (b"digest of chunk.", Kept.OUTPUTS, [4])
+
+
+def test_a_chunk_has_the_golden_digest():
+    batch = Batch(floats([1], [-2]), [2], [1], floats(0.5, 3))
+    hashed = "0700000000000000 0200000000000000 0100000000000000 01 0000803f 000000c0 0000003f 00004040"
+    assert chunk_digest(batch, 7) == sha256(bytes.fromhex(hashed)).digest()[:16]
+
+
+def test_an_entry_cut_short_of_its_state_is_refused():
+    for length in range(len(GOLDEN) - 4):
+        with pytest.raises(UnavailableError, match="damaged"):
+            Entry.decode(GOLDEN[:length])
