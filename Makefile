@@ -11,7 +11,7 @@ run: .venv/installed
 test: .venv/group-test
 	$(BIN)/python -m pytest -n 2 --dist loadfile --ignore tests/cuda
 
-test-cuda: .venv/group-test .venv/group-test-cuda
+test-cuda: .venv/group-test .venv/group-test-cuda $(if $(shell command -v nvidia-smi),.venv/group-test-gpu)
 	$(BIN)/python -m pytest -n 2 tests/cuda
 
 test-sanitized:
