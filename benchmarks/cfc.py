@@ -20,7 +20,7 @@ from benchmarks.runtimes import onnxruntime_session
 from benchmarks.timing import Call, best_times
 from rnnserve.backends.cpu import available_variants
 
-_PEERS = {"torch": ("ncps on torch", 10.0), "onnxruntime": ("its export on onnxruntime", 3.0)}
+_PEERS = {"torch": ("ncps on torch", 10.0), "onnxruntime": ("the ONNX export of ncps on onnxruntime", 3.0)}
 _MANIFEST = 'weights = "cfc.pt"\nlayers = [{ type = "cfc", mode = "default", backbone_activation = "lecun_tanh" }]\n'
 
 Rows = dict[Shape, dict[str, float]]

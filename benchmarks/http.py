@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -20,7 +21,7 @@ CONNECTIONS = 32
 _PEERS = {"json": "mosec", "binary": "triton"}
 _PACKAGES = {"mosec": "mosec", "triton": "nvidia-pytriton"}
 _TITLES = {"json": "JSON", "binary": "binary"}
-_AGAINST = {"json": "mosec on onnxruntime", "binary": "Triton on onnxruntime"}
+_AGAINST = {"json": "mosec on onnxruntime", "binary": "Triton's Python backend on onnxruntime"}
 _BUSY_CLIENT = 0.9
 
 
@@ -89,21 +90,22 @@ def _play(match: Match, setups: list[Setup], core: int, quick: bool) -> str | No
     with tempfile.TemporaryDirectory() as folder, ExitStack() as running:
         workload = Workload(match.workload, Path(folder))
         requests = [workload.request(match.encoding, seed) for seed in range(8)]
-        request, failure = requests[0], None
-        ours = running.enter_context(serving(RNNSERVE, workload, request, core))
-        _warm_up(ours, requests, match.ours)
-        players = [(match.ours, ours, ours)]
+        ours = running.enter_context(serving(RNNSERVE, workload, requests[0], core))
+        _note_start(ours, match.ours)
+        _load(ours, requests, 1)  # a warm-up, as the peer has in its trials
+        players, failure = [(match.ours, ours, ours)], None
         try:
             if setups:
                 players.append((match.peer, *_tune(setups, workload, requests, core, match.peer, running)))
         except Exception as error:
             failure = first_line(error)
-        for _ in range(1 if quick else 7):
-            for side, for_many, for_one in list(players):
+        # Requests in flight when a round ends are not counted, so slow ones get longer rounds.
+        rounds, seconds = (1, 1) if quick else (5, 4 if workload.all_outputs else 2)
+        for _ in range(rounds):
+            for side, for_many, for_one in players:
                 try:
-                    side.rounds.append(throughput(for_many.port, request, CONNECTIONS, 1 if quick else 2))
-                    check_answers(for_many.setup.server, for_many.port, requests)  # also waits for wrk's last requests
-                    side.latencies += latencies(for_one.port, request, 0.3)
+                    side.rounds.append(_load(for_many, requests, seconds))
+                    side.latencies += latencies(for_one.port, requests[0], seconds / 5)
                 except Exception as error:
                     if side is match.ours:
                         raise
@@ -111,12 +113,15 @@ def _play(match: Match, setups: list[Setup], core: int, quick: bool) -> str | No
         return failure
 
 
-def _warm_up(server: Server, requests: Sequence[Request], side: Side | None = None) -> float:
-    """Checks a server that has just started, notes its footprint in `side`, and returns a first throughput."""
-    if side:
-        side.start_seconds, side.idle_bytes = server.start_seconds, server.memory_bytes()
+def _note_start(server: Server, side: Side) -> None:
+    side.start_seconds, side.idle_bytes = server.start_seconds, server.memory_bytes()
+
+
+def _load(server: Server, requests: Sequence[Request], seconds: int) -> Throughput:
     check_answers(server.setup.server, server.port, requests)
-    return throughput(server.port, requests[0], CONNECTIONS, 1).per_second
+    result = throughput(server.port, requests[0], CONNECTIONS, seconds)
+    check_answers(server.setup.server, server.port, requests)  # which also waits until it has left the core
+    return result
 
 
 def _tune(
@@ -128,13 +133,18 @@ def _tune(
         for setup in setups:
             stack = trials.enter_context(ExitStack())
             server = stack.enter_context(serving(setup, workload, requests[0], core))
-            _warm_up(server, requests, None if servers else side)
+            if not servers:
+                _note_start(server, side)
             servers[server] = stack
-        rates = {server: throughput(server.port, requests[0], CONNECTIONS, 1).per_second for server in servers}
+        rates = dict.fromkeys(servers, 0.0)
+        for server in 2 * list(servers):
+            rates[server] = max(rates[server], _load(server, requests, 1).per_second)
         progress("  " + "; ".join(f"{server.setup.settings}: {rate:,.0f}/s" for server, rate in rates.items()))
         best, first = max(rates, key=rates.__getitem__), next(iter(servers))
         for server in {best, first}:
             running.enter_context(servers[server].pop_all())
+        with ThreadPoolExecutor(len(servers)) as pool:  # each takes seconds to stop
+            list(pool.map(ExitStack.close, servers.values()))
     side.settings = best.setup.settings
     return best, first
 

@@ -128,7 +128,7 @@ def _figures(cell: str, variant: str, has_targets: bool, rows: dict[Shape, dict[
     ratios = [ratio for seconds in counted if (ratio := _ratio(seconds))]
     mean, worst = (geometric_mean(ratios), min(ratios)) if ratios and len(ratios) == len(counted) else (None, None)
     ran = [peer for peer in RUNTIMES if all(peer in seconds for seconds in counted)]
-    against = f"best of {', '.join(ran or RUNTIMES)}"
+    against = f"the best of {', '.join(ran or RUNTIMES)}"
     name = f"{TITLES[cell]}, {variant}"
     mean_target, worst_target = (_MEAN_TARGETS[cell], _WORST_TARGETS.get(cell)) if has_targets else (None, None)
     return [

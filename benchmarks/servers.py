@@ -1,6 +1,7 @@
 """Starts rnnserve, mosec and Triton on loopback, each with all its processes on one core."""
 
 import os
+import re
 import shutil
 import signal
 import socket
@@ -22,6 +23,9 @@ from benchmarks.environments import Environment
 from benchmarks.report import progress
 from benchmarks.workloads import MODEL, ROUTES, Request, Workload
 
+# In /proc/PID/smaps: a mapping's offset, device and inode; its resident KiB; and how many of those are no file's.
+_MAPPING = re.compile(r"^\w+-\w+ \S+ (\S+ \S+ \S+).*?^Rss: +(\d+).*?^Anonymous: +(\d+)", re.MULTILINE | re.DOTALL)
+
 # Given a workload, a port and a scratch folder: the command, and its variables.
 Launcher = Callable[[Workload, int, Path], tuple[list[str], dict[str, str]]]
 
@@ -41,13 +45,16 @@ class Server:
     start_seconds: float  # until the first right answer
 
     def memory_bytes(self) -> int:
-        """The proportional set size of all its processes, which counts a page that they share once."""
-        total = 0
-        for folder in Path("/proc").glob("[0-9]*"):
-            with suppress(OSError):
-                if os.getsid(int(folder.name)) == self.pid:
-                    total += machine.kibibytes(folder / "smaps_rollup", "Pss")
-        return total * 1024
+        """What all its processes hold, with a mapped file counted once.
+
+        The proportional set size would flatter rnnserve, which shares its libraries with this process.
+        """
+        anonymous, files = 0, dict[str, int]()
+        for folder in _session(self.pid):
+            for place, resident, own in _MAPPING.findall((folder / "smaps").read_text()):
+                anonymous += int(own)
+                files[place] = max(files.get(place, 0), int(resident) - int(own))
+        return 1024 * (anonymous + sum(files.values()))
 
 
 @contextmanager
@@ -98,12 +105,25 @@ def _answers(who: str, port: int, request: Request) -> bool:
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()  # Triton removes its shared memory only if it ends in order
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(10)
+    """Both peers leave files in /dev/shm unless all their processes have time to end in order."""
+    process.terminate()
+    deadline = time.monotonic() + 15
+    while _session(process.pid) and time.monotonic() < deadline:
+        time.sleep(0.05)
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
+
+
+def _session(leader: int) -> list[Path]:
+    """The /proc folders of a server's living processes."""
+    folders = []
+    for folder in Path("/proc").glob("[0-9]*"):
+        with suppress(OSError):
+            state, _, _, session, *_ = (folder / "stat").read_text().rpartition(")")[2].split()
+            if int(session) == leader and state != "Z":
+                folders.append(folder)
+    return folders
 
 
 def _rnnserve(workload: Workload, port: int, _: Path) -> tuple[list[str], dict[str, str]]:
@@ -116,29 +136,29 @@ RNNSERVE = Setup("rnnserve", "defaults", _rnnserve)
 
 def peer_setups(peer: str, environment: Environment) -> list[Setup]:
     """The batching settings to try. The first never waits for a batch, which is best for one client."""
-    if peer == "mosec":  # 1 ms is its shortest wait
-        return [
-            Setup(peer, f"batch {batch}, wait {wait} ms" if batch > 1 else "no batching", launcher)
-            for batch, wait in ((1, 1), (8, 1), (16, 1), (32, 1), (16, 10))
-            for launcher in [partial(_mosec, environment, batch, wait)]
+    if peer == "mosec":
+        return [Setup(peer, "no batching", partial(_mosec, environment, 1, 1))] + [
+            Setup(peer, f"batch {batch}, wait {wait} ms", partial(_mosec, environment, batch, wait))
+            for batch, wait in ((32, 0), (16, 1), (32, 1), (32, 10))
         ]
     return [
-        Setup(peer, f"batch {batch}, wait {wait} ms", partial(_triton, environment, batch, wait))
-        for batch, wait in ((32, 0), (16, 2), (32, 10))
+        Setup(peer, f"batch {batch}, wait {wait} ms, HTTP threads {threads}", launcher)
+        for batch, wait, threads in ((32, 0, 8), (32, 0, 1), (16, 2, 8), (32, 10, 8))
+        for launcher in [partial(_triton, environment, batch, wait, threads)]
     ]
 
 
 def _mosec(
     environment: Environment, batch: int, wait_ms: int, workload: Workload, port: int, folder: Path
 ) -> tuple[list[str], dict[str, str]]:
-    flags = [f"--address={HOST}", f"--port={port}", f"--path={folder}/sockets", "--log-level=error", "--timeout=30000"]
-    variables = {"MODEL": str(workload.peer_model), "ROUTE": ROUTES["json"]}
-    variables |= {"MAX_BATCH": str(batch), "MAX_WAIT_MS": str(wait_ms)}
+    flags = [f"--address={HOST}", f"--port={port}", f"--path={folder}/sockets", "--log-level=error"]
+    flags += [f"--wait={wait_ms}"]  # max_wait_time cannot be 0
+    variables = {"MODEL": str(workload.peer_model), "ROUTE": ROUTES["json"], "MAX_BATCH": str(batch)}
     return [str(environment.python), "-m", "benchmarks.peer_apps.mosec_app", *flags], variables
 
 
 def _triton(
-    environment: Environment, batch: int, wait_ms: int, workload: Workload, port: int, folder: Path
+    environment: Environment, batch: int, wait_ms: int, threads: int, workload: Workload, port: int, folder: Path
 ) -> tuple[list[str], dict[str, str]]:
     home = environment.packages / "pytriton/tritonserver"
     stub = home / "python_backend_stubs" / sysconfig.get_python_version() / "triton_python_backend_stub"
@@ -149,7 +169,7 @@ def _triton(
     shutil.copy(Path(__file__).with_name("peer_apps") / "triton_model.py", model / "1/model.py")
     (model / "config.pbtxt").write_text(_triton_config(workload, batch, wait_ms))
     flags = [f"--model-repository={model.parent}", f"--backend-directory={home / 'backends'}"]
-    flags += [f"--http-address={HOST}", f"--http-port={port}", "--http-thread-count=1", "--exit-timeout-secs=1"]
+    flags += [f"--http-address={HOST}", f"--http-port={port}", f"--http-thread-count={threads}"]
     flags += [f"--allow-{service}=false" for service in ("grpc", "metrics", "sagemaker", "vertex-ai")]
     libraries = [environment.packages / "nvidia_pytriton.libs", sysconfig.get_config_var("LIBDIR")]
     variables = {

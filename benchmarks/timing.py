@@ -10,7 +10,7 @@ Call = Callable[[], object]
 _TURN_SECONDS = 0.01  # long enough for small weights to come back into cache
 
 
-def best_times(calls: Mapping[str, Call], quick: bool, seconds: float = 1.5) -> dict[str, float]:
+def best_times(calls: Mapping[str, Call], quick: bool, seconds: float = 1.0) -> dict[str, float]:
     """Each call's best time in seconds, over at least five rounds and about `seconds` in all."""
     best = dict.fromkeys(calls, math.inf)
     rounds_left, deadline = (1, 0.0) if quick else (5, perf_counter() + seconds)

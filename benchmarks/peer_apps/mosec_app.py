@@ -12,7 +12,7 @@ from benchmarks.runtimes import onnxruntime_session
 MAX_BATCH = int(os.environ["MAX_BATCH"])
 
 
-class Recurrent(mosec.Worker):
+class Recurrent(mosec.Worker):  # type: ignore[misc]
     def __init__(self) -> None:
         super().__init__()
         self._session = onnxruntime_session(os.environ["MODEL"])
@@ -42,6 +42,5 @@ class Recurrent(mosec.Worker):
 
 if __name__ == "__main__":
     server = mosec.Server()
-    wait = int(os.environ["MAX_WAIT_MS"])
-    server.append_worker(Recurrent, max_batch_size=MAX_BATCH, max_wait_time=wait, route=os.environ["ROUTE"])
+    server.append_worker(Recurrent, max_batch_size=MAX_BATCH, route=os.environ["ROUTE"])
     server.run()
