@@ -102,7 +102,8 @@ class Feeder:
 def steps_per_second(port: int, way: str, workload: Workload, length: int, connections: int, seconds: float) -> float:
     """Each connection sends its next chunk as soon as it has read a reply."""
     chunk = np.random.default_rng(1).standard_normal((length, workload.shape.input), np.float32)
-    expected = models.expected_outputs(workload.model, np.concatenate([chunk, chunk])[None])[0]
+    zeros = np.zeros((1, workload.shape.hidden), np.float32)
+    expected = models.expected_outputs(workload.model, np.concatenate([chunk, chunk])[None], zeros)[0]
     with ExitStack() as stack:
         feeders = [Feeder(port, way, chunk) for _ in range(connections)]
         for feeder in feeders:
