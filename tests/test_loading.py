@@ -6,12 +6,16 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from rnnserve.backends.reference import ReferenceBackend
 from rnnserve.errors import LoadError
-from rnnserve.loading import load
+from rnnserve.formats.loader import read_model
+from rnnserve.loading import check_example, load
 from rnnserve.model import layers
+from rnnserve.model.chain import Chain
 from rnnserve.model.functions import RELU
 from tests.support.chains import BOTH, assert_close, linear, norm, recurrent
 from tests.support.manifests import function, pool, save_example, save_manifest, save_weights
+from tests.support.server import run_cli
 
 EXAMPLE = 'example = "example.json"'
 GUESS = 'unconfirmed = ["no function between fc1 and fc2"]'
@@ -194,3 +198,23 @@ def test_loading_imports_no_web_stack(tmp_path, net):
     imported = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
     assert "rnnserve.loading" in imported
     assert imported.isdisjoint({"fastapi", "starlette", "uvicorn", "httpx", "pydantic", "onnx", "h5py"})
+
+
+@pytest.mark.parametrize(
+    ("top", "flags", "cause"), [(GUESS, ["--strict"], "between fc1 and fc2"), (EXAMPLE, [], '{ type = "relu" }')]
+)
+def test_a_server_does_not_start_with_an_open_guess_under_strict_or_a_wrong_example(tmp_path, net, top, flags, cause):
+    manifest = save_manifest(tmp_path, *PLAIN, top=top)
+    save_example(tmp_path, [*plain(net)[:3], function("relu"), net["fc2"]])
+    done = run_cli("serve", manifest, "--device", "cpu", "--port", 0, *flags)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert str(manifest) in done.stderr and cause in done.stderr
+
+
+def test_an_example_runs_on_the_device_in_use_and_a_fault_there_is_told_from_a_wrong_chain(tmp_path, net):
+    save_example(tmp_path, plain(net))
+    record = read_model(save_manifest(tmp_path, *PLAIN, top=EXAMPLE))
+    faulty = ReferenceBackend(Chain([*plain(net)[:3], net["fc1"]]))
+    faulty.device = "cuda:0"
+    with pytest.raises(LoadError, match=r"(?s)does not match it on cuda:0.*It does match on the CPU"):
+        check_example(record, faulty)
