@@ -11,6 +11,10 @@ from tests.cuda.emulator.worker import Worker
 NO_GPU = why_unusable(0)
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: runs on a real GPU")
+
+
 def pytest_report_header():
     return f"CUDA kernels run on the emulator {f'only: {NO_GPU}' if NO_GPU else 'and on GPU 0'}"
 
@@ -38,12 +42,13 @@ def emulated(worker, monkeypatch):
     gpu_index.cache_clear()
 
 
-@pytest.fixture(params=["emulated"] if NO_GPU else ["emulated", "gpu"])
+@pytest.fixture(params=["emulated"] if NO_GPU else ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
 def any_gpu(request, caplog):
-    """Runs a test on the emulator, and again on a GPU if there is one. No kernel may be dropped by its self-check."""
-    if request.param == "emulated":
-        request.getfixturevalue("emulated")
-    yield
+    """Runs a test on the emulator, and again on a GPU if there is one. No kernel may be dropped by its self-check.
+
+    Gives the emulated hardware, or None on the GPU.
+    """
+    yield request.getfixturevalue("emulated").hardware if request.param == "emulated" else None
     assert not [record.getMessage() for record in caplog.get_records("call") if "SELF-CHECK" in record.getMessage()]
 
 

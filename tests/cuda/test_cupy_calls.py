@@ -32,7 +32,7 @@ SURFACE = dict(surface(STAND_IN))
 
 def parse(signature):
     """A Cython signature's (name, has a default) pairs."""
-    parts = [part.partition("=") for part in signature.split(",") if part.strip() not in ("", "self", "*")]
+    parts = [part.partition("=") for part in signature.split(",") if part.strip() not in ("", "self", "*", r"\*")]
     return [(left.split()[-1], bool(equals)) for left, equals, _ in parts]
 
 

@@ -13,6 +13,11 @@ from tests.support.chains import CELLS, assert_matches_reference, dense_cfc, ran
 @pytest.mark.parametrize("kind", CELLS)
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_every_cell(any_gpu, rng, variant, kind):
+    if (variant, kind) == ("grid", "cfc_wired_memory"):  # four stages leave few registers for weights
+        if any_gpu:
+            any_gpu.shared_bytes = 227 << 10
+        if Device(0).limits.shared_bytes < 160 << 10:
+            pytest.skip("this GPU has too little shared memory")
     # 37 units take two warps, and leave a part quad. 70 take two blocks of a grid, so two teams share the rows.
     check_variant(rng, variant, kind, 70 if variant == "grid" else 37)
 

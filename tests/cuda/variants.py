@@ -42,7 +42,7 @@ def layout_of(rng, kind, hidden):
 
 def widest(rng, kind, variant, limits):
     """The most units that a persistent kernel takes."""
-    low, high = 1, 257 if variant == "block" else 2048  # fits, does not
+    low, high = 1, 1 + min(4096, 256 * (1 if variant == "block" else limits.multiprocessors))  # fits, does not
     while high - low > 1:
         middle = (low + high) // 2
         low, high = (middle, high) if any(plans(variant, layout_of(rng, kind, middle), limits)) else (low, middle)

@@ -1,0 +1,1 @@
+"""`python -m benchmarks.gpu` measures the CUDA backend beside cuDNN and ncps (docs/gpu.md)."""

@@ -1,0 +1,46 @@
+"""rnnserve's entries."""
+
+from time import perf_counter
+
+import numpy as np
+
+from benchmarks.gpu.contest import Contender
+from rnnserve.backends.cuda.backend import CudaBackend
+from rnnserve.backends.cuda.work import Work
+from rnnserve.model.request import prepare
+from rnnserve.model.tensors import Array
+from rnnserve.runtime import Model
+
+
+def on_device(model: Model, x: Array) -> Contender:
+    """The input product and the recurrence, with `x` [B, T, I] already on the GPU and the outputs left there."""
+    backend, (count, steps, width) = model._backend, x.shape
+    assert isinstance(backend, CudaBackend)
+    gpu, cuda = backend.gpu, backend.gpu.cupy.cuda
+    batch, carry = prepare(model._chain, x.reshape(-1, width), [steps] * count)
+    with gpu.current():
+        work = Work(gpu, batch, carry, model._chain.output_size)
+        start, end = cuda.Event(), cuda.Event()
+
+    def run() -> float:
+        with gpu.current():
+            start.record(gpu.stream)
+            backend.queue(work)  # from the state that the last run left, which costs the same
+            end.record(gpu.stream)
+            end.synchronize()
+            return float(cuda.get_elapsed_time(start, end)) / 1000
+
+    run()
+    with gpu.current():
+        return Contender(work.collect(carry).reshape(count, steps, -1), run)
+
+
+def host_to_host(model: Model, x: Array) -> Contender:
+    """`model.run` by the clock, copies included."""
+
+    def run() -> float:
+        start = perf_counter()
+        model.run(x)
+        return perf_counter() - start
+
+    return Contender(np.array(model.run(x).outputs), run)

@@ -1,0 +1,82 @@
+"""The GPU benchmark's code, on the emulator. The times mean nothing."""
+
+import contextlib
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from benchmarks.gpu import ours
+from benchmarks.gpu.__main__ import main
+from benchmarks.gpu.contest import Contender, WrongAnswerError, median_seconds
+from benchmarks.gpu.results import Row, markdown
+from rnnserve.backends.cuda import open_cuda_backend
+from rnnserve.model.chain import Chain
+from rnnserve.runtime import Model
+from tests.support.chains import recurrent, reference_model
+
+
+def test_our_entries_are_checked_and_then_timed(any_gpu, rng):
+    chain, x = Chain([recurrent(rng, "gru", 5, 37)]), rng.standard_normal((2, 3, 5), np.float32)
+    model, expected = Model("gru", chain, open_cuda_backend(chain, 0)), np.array(reference_model(chain).run(x).outputs)
+    entries = {"device": ours.on_device(model, x), "host": ours.host_to_host(model, x)}
+    assert all(seconds > 0 for seconds in median_seconds(entries, expected, 1).values())
+    for wrong in (expected + 1e-3, expected * np.nan):
+        untimed = replace(entries["device"], outputs=wrong, run=lambda: pytest.fail("timed"))
+        with pytest.raises(WrongAnswerError, match="device is off by"):
+            median_seconds({"device": untimed}, expected, 1)
+
+
+def test_warm_ups_do_not_count():
+    times = iter([90, 90, 90, 1, 7, 2])
+    assert median_seconds({"one": Contender(np.ones(1), lambda: next(times))}, np.ones(1), 3) == {"one": 2}
+
+
+def test_the_tables_show_losses_and_missed_targets():
+    host = {"cuda": 4e-4, "cpu": 1e-4}
+    text = markdown(
+        [
+            Row("gru", 64, 1, "block", {"rnnserve": 1e-4, "fp32": 2e-4, "tf32": 1.5e-4, "graph": 5e-5}, host),
+            Row("cfc", 32, 1, "block", {"rnnserve": 1e-4, "fp32": 1e-3}, host),
+        ],
+        100,
+    )
+    assert "| gru | 64 | 1 | block | 1.00 | 2.00x | 1.50x | **0.50x, a loss** | 1.3x met |" in text
+    assert "| cfc | 32 | 1 | block | 1.00 | 10.0x | n/a | n/a | 20x **missed** |" in text
+    assert "| gru | 64 | 1 | 400 | 100 | **0.25x, a loss** |" in text
+
+
+def test_without_a_gpu_it_says_so(emulated):
+    emulated.hardware.device_count = 0
+    with pytest.raises(SystemExit, match="needs a GPU: there is no GPU 0"):
+        main([])
+
+
+class Event:
+    def __init__(self, *, enable_timing):
+        self.synchronize = lambda: None
+
+    def record(self):
+        self.seconds = time.perf_counter()
+
+    def elapsed_time(self, end):
+        return 1000 * (end.seconds - self.seconds)
+
+
+def test_a_whole_run_with_torch_on_the_cpu(emulated, monkeypatch, capsys):
+    pytest.importorskip("ncps.torch")
+    from benchmarks.gpu import peers
+
+    monkeypatch.setattr(peers, "DEVICE", "cpu")
+    monkeypatch.setattr(peers, "has_gpu", lambda: True)
+    for name, value in {
+        **dict.fromkeys(("Stream", "synchronize", "get_device_name"), lambda: None),
+        **dict.fromkeys(("stream", "graph"), contextlib.nullcontext),
+        "CUDAGraph": type("Graph", (), {"replay": lambda _: None}),
+        "Event": Event,
+    }.items():
+        monkeypatch.setattr(peers.torch.cuda, name, value)
+    main(["--hidden", "37", "--batch", "2", "--steps", "3", "--rounds", "1"])
+    rows = [line for line in capsys.readouterr().out.splitlines() if "| 37 | 2 | block" in line]
+    assert [(row.split()[1], row.count("n/a")) for row in rows] == [("gru", 0), ("lstm", 0), ("cfc", 1)]

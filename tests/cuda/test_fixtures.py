@@ -1,0 +1,33 @@
+"""The same numbers as the tools that wrote the models."""
+
+import pytest
+
+import rnnserve
+from rnnserve.backends import open_backend
+from rnnserve.runtime import Model
+from tests.formats.burn import cases as burn
+from tests.formats.onnx import cases as onnx
+from tests.formats.rlx import cases as rlx
+from tests.support.fixtures import PYTORCH_CASES, check_pytorch_case
+
+
+@pytest.mark.parametrize("name", PYTORCH_CASES)
+def test_torch_and_ncps(any_gpu, name):
+    check_pytorch_case(name, lambda chain: Model(name, chain, open_backend(chain, "cuda")))
+
+
+@pytest.mark.parametrize("name", burn.SAMPLE)
+def test_burn_and_its_ncps(any_gpu, name, tmp_path):
+    case = burn.CASES[name]
+    case.check(rnnserve.load(case.install(tmp_path), "cuda"))
+
+
+@pytest.mark.parametrize("name", onnx.SAMPLE)
+def test_onnx(any_gpu, name, tmp_path):
+    case = onnx.CASES[name]()
+    case.check(rnnserve.load(case.install(tmp_path), "cuda"))
+
+
+@pytest.mark.parametrize("name", rlx.CASES)
+def test_rlx(any_gpu, name):
+    rlx.check(name, rnnserve.load(rlx.CASES[name], "cuda"))
