@@ -20,7 +20,7 @@ from tests.soak.criteria import Criteria, memory_mib, scaled
 from tests.soak.traffic import Traffic, infer_request, is_right, random_steps
 from tests.support.chains import linear
 from tests.support.manifests import save_manifest, save_weights
-from tests.support.raw_http import connect, post
+from tests.support.raw_http import RawConnection, post
 from tests.support.server import metric, serve, wait_for
 from tests.support.zoo import save_gru
 
@@ -32,6 +32,13 @@ PATIENCE_SECONDS = 30
 WIDE = 1000  # outputs a step, so that a small request has a large reply
 INFER = "/v1/models/gru/infer"
 SPACES = b" " * MIB
+
+
+class BadConnection(RawConnection):
+    def __init__(self, connection):
+        super().__init__(connection)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)  # or the kernel would read for it
+        self.socket = connection
 
 
 def answer_to(raw, parts, pause=0.0):
@@ -162,16 +169,20 @@ def models(tmp_path_factory):
 @pytest.mark.parametrize(("client", "count", "usual", "when_full"), CASES, ids=[case[0].__name__ for case in CASES])
 def test_bad_clients(models, rng, client, count, usual, when_full):
     (root, reference), steps, count = models, random_steps(rng, 10, 3), scaled(count, 4)
-    flags = ["--threads", 1, "--max-held-bytes", HELD_MIB * MIB, "--transfer-timeout-s", TRANSFER_SECONDS]
+    flags = ["--threads", 1, "--max-held-bytes", HELD_MIB * MIB]
+    if client.__name__.startswith(("trickle", "never")):  # the rest must be stopped by their size, not by the clock
+        flags += ["--transfer-timeout-s", TRANSFER_SECONDS]
     gzip_bomb()
 
     def misbehave(_):
-        with connect(server) as raw:
-            raw.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 64 << 10)
+        with socket.create_connection(("127.0.0.1", server.port), PATIENCE_SECONDS) as connection:
+            raw = BadConnection(connection)
             try:
                 return client(raw)
             except TimeoutError:
                 return "left hanging"
+            finally:
+                raw.incoming.close()
 
     with serve(root, *flags) as server, Criteria(f"{count} clients at once: {client.__name__}") as criteria:
         idle, good = memory_mib(server), Traffic(server, [infer_request("gru", [steps])])
@@ -179,9 +190,9 @@ def test_bad_clients(models, rng, client, count, usual, when_full):
             behaving = threads.submit(asyncio.run, good.closed_loop(1, pause=0.01))
             try:
                 wait_for(lambda: good.replies)
-                started = time.monotonic()
-                outcomes = Counter(threads.map(misbehave, range(count)))
-                seconds = time.monotonic() - started
+                started, outcomes = time.monotonic(), Counter()
+                while (seconds := time.monotonic() - started) < 2:  # for the good client to meet even brief ones
+                    outcomes.update(threads.map(misbehave, range(count)))
             finally:
                 good.stopped = True
         behaving.result()
@@ -192,7 +203,7 @@ def test_bad_clients(models, rng, client, count, usual, when_full):
         unserved = good.count(lambda reply: reply.status != 200 or not is_right(reply.body, expected))
         left = metric(server, "connections") - 1, metric(server, "held_bytes")
         criteria.require(
-            usual in outcomes and outcomes.keys() <= {usual, when_full}, f"within {seconds:.1f} s: {dict(outcomes)}"
+            usual in outcomes and outcomes.keys() <= {usual, when_full}, f"in {seconds:.1f} s: {dict(outcomes)}"
         )
         criteria.require(peak <= CAP_MIB, f"memory: {idle:.0f} MiB idle, {peak:.0f} at most (cap {CAP_MIB})")
         criteria.require(unserved == 0, f"the good client: {good.outcomes()}; {unserved} failed or wrong")
