@@ -12,8 +12,8 @@ _FIELD_TAGS = b"\x12\x1a\x22\x28\x32\x3a\x42"
 class OnnxSource(Source):
     tool = "ONNX file"
 
-    def __init__(self, built: Built) -> None:
-        self._built = built
+    def __init__(self, built: Built, companions: tuple[Path, ...]) -> None:
+        self._built, self.companions = built, companions
 
     def describe(self) -> Built:
         return self._built
@@ -30,4 +30,6 @@ def read(path: Path) -> Source:
     from rnnserve.formats.onnx.lowering import lower
     from rnnserve.formats.onnx.parsing import parse
 
-    return OnnxSource(lower(parse(path)))
+    graph = parse(path)
+    built = lower(graph)
+    return OnnxSource(built, tuple(graph.data_files))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from rnnserve.formats.onnx.call import Call
-from rnnserve.formats.onnx.misfit import MisfitError
+from rnnserve.formats.onnx.misfit import STORE_TABLE, MisfitError
 from rnnserve.formats.onnx.trace import Trace
 from rnnserve.formats.onnx.values import Data, Kind, Mark, Value, derived_kind
 
@@ -64,7 +64,9 @@ def constant(call: Call) -> Value:
 def shape(call: Call) -> Value:
     span = slice(call.node.get("start", 0), call.node.get("end", call[0].rank))
     dynamic = any(mark.size in (DYNAMIC_BATCH.size, DYNAMIC_TIME.size) for axis in call[0].marks[span] for mark in axis)
-    return Value.plain(np.array(call[0].shape[span], np.int64), Kind.SIZES if dynamic else Kind.CONSTANT)
+    return Value(
+        np.array(call[0].shape[span], np.int64), ((),), Kind.SIZES if dynamic else Kind.CONSTANT, is_shape=True
+    )
 
 
 def constant_of_shape(call: Call) -> Value:
@@ -106,6 +108,8 @@ def _repeat(trace: Trace, value: Value, axis: int, count: int) -> Value:
 
 
 def arange(call: Call) -> Value:
+    if call[0].data.dtype.kind == "f":
+        raise MisfitError("counts in floats, as a computed positional encoding does", STORE_TABLE)
     (start,), (limit,), (delta,) = (call[index].integers() for index in range(3))
     if (start, limit, delta) == (0, DYNAMIC_TIME.size, 1):
         return Value(np.zeros(1, np.int64), ((DYNAMIC_TIME,),), Kind.POSITIONS)

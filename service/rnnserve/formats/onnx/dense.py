@@ -35,10 +35,14 @@ def _feature_vector(constant: Value, value: Value) -> Data:
 
 
 def _matrix(call: Call) -> Data:
-    if call[1].flows and not all(stage.parent is None and stage.is_state for stage in call.trace.stages_of(call[1].data)):
+    if call[1].flows and not all(
+        stage.parent is None and stage.is_state for stage in call.trace.stages_of(call[1].data)
+    ):
         raise branch() if call[0].flows else MisfitError("multiplies by a matrix from the left")
     if any(call[1].marks):
         raise MisfitError("has weights that depend on the batch size or the length")
+    if call[1].rank > 2:
+        raise MisfitError("has a stack of weight matrices, where a linear layer has one")
     return call[1].weights()
 
 

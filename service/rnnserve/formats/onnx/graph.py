@@ -1,8 +1,9 @@
 """An ONNX graph in plain Python, with no protobuf in it."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from pathlib import Path
 from typing import Any, TypeVar
 
 from numpy.typing import NDArray
@@ -74,6 +75,7 @@ class Graph:
     outputs: Sequence[str]
     tensors: Mapping[str, Callable[[], NDArray[Any]]]  # read on first use
     budget: Budget
+    data_files: Collection[Path]  # those that tensors have been read from so far
 
 
 def needed_nodes(nodes: Sequence[Node], outputs: Iterable[str]) -> list[Node]:

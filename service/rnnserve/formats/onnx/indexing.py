@@ -6,9 +6,9 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from rnnserve.formats.onnx.call import Call
-from rnnserve.formats.onnx.constants import DYNAMIC_TIME
+from rnnserve.formats.onnx.constants import DYNAMIC_BATCH, DYNAMIC_TIME
 from rnnserve.formats.onnx.misfit import LONGER_EXPORT, MisfitError
-from rnnserve.formats.onnx.values import Kind, Value, derived_kind
+from rnnserve.formats.onnx.values import Data, Kind, Marks, Value, derived_kind
 from rnnserve.model.layers import Embedding, Pool, Recurrent
 
 _OPEN_END = 10**9  # exporters write a number at least this large for "to the end"
@@ -28,15 +28,17 @@ def gather(call: Call) -> Value:
         raise ValueError("its indices are not integers")
     call.trace.budget.spend([*indices.data.shape, *value.data.shape[:axis], *value.data.shape[axis + 1 :]])
     marks = (*value.marks[:axis], *indices.marks, *value.marks[axis + 1 :])
-    return Value(np.asarray(value.data.take(indices.data, axis)), marks, _picked_kind(value, indices))
+    return _part(value, np.asarray(value.data.take(indices.data, axis)), marks, indices)
 
 
-def _picked_kind(value: Value, *indices: Value) -> Kind:
+def _part(value: Value, data: Data, marks: Marks, *indices: Value) -> Value:
+    """`data` is what `indices` picked from `value`."""
     if derived_kind(*indices) is Kind.CONSTANT:
-        return value.kind
+        fixed_sizes = value.is_shape and (data < DYNAMIC_BATCH.size).all()
+        return Value(data, marks, Kind.CONSTANT if fixed_sizes else value.kind)
     if value.flows:
         raise MisfitError("picks features by the batch size or the length")
-    return derived_kind(value, *indices)
+    return Value(data, marks, derived_kind(value, *indices))
 
 
 def _look_up(call: Call, table: Value, axis: int, indices: Value) -> Value:
@@ -76,7 +78,7 @@ def take_slice(call: Call) -> Value:
         elif (start, step) != (0, 1) or end < _OPEN_END:
             start = max(start, -value.shape[axis])  # where ONNX and Python differ, going backwards
             data = value.data[(*[slice(None)] * axis, slice(start, end, step))]
-            value = Value(data, value.marks, _picked_kind(value, *bounds))
+            value = _part(value, data, value.marks, *bounds)
     return value
 
 
@@ -152,6 +154,6 @@ def split(call: Call) -> list[Value]:
     ends = list(accumulate(sizes)) if sizes else [min(size, -(-size // count) * (k + 1)) for k in range(count)]
     if len(ends) != count or ends[-1] != size or call.node.get("num_outputs", count) != count:
         raise ValueError(f"its parts do not add up to {size}")
-    kind = _picked_kind(value, *(bound for bound in call.inputs[1:] if bound is not None))
+    bounds = [bound for bound in call.inputs[1:] if bound is not None]
     before = [slice(None)] * axis
-    return [Value(value.data[(*before, slice(*span))], value.marks, kind) for span in pairwise([0, *ends])]
+    return [_part(value, value.data[(*before, slice(*span))], value.marks, *bounds) for span in pairwise([0, *ends])]

@@ -1,7 +1,7 @@
 """Which input of a graph holds the sequences, and what its axes may mean. A file states neither."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import permutations
 from math import prod
 
@@ -29,6 +29,10 @@ class Reading:
     def mark(self, dynamic: Mark) -> Mark:
         axis = self.time_axis if dynamic.is_time else self.batch_axis
         return dynamic._replace(size=1 if axis is None else self.shape[axis] or dynamic.size)
+
+    def with_size(self, is_time: bool, size: int) -> "Reading":
+        axis = self.time_axis if is_time else self.batch_axis
+        return replace(self, shape=tuple(size if at == axis else own for at, own in enumerate(self.shape)))
 
 
 class Inputs:
@@ -59,8 +63,12 @@ class Inputs:
             )
         axes = [*range(len(shape)), None, None]
         pairs = sorted(dict.fromkeys(permutations(axes, 2)), key=lambda pair: [*sorted(map(_place, pair))[::-1]])
+        # Features lie on several axes only if something can join them. Otherwise x[0] would pass for a few features.
+        before = [node.operator for node in self._graph.nodes if node.number < self.first_recurrent.number]
+        most = len(shape) if "Reshape" in before or "Flatten" in before else 1
         for pair in pairs:
-            if all(size is not None or axis in pair for axis, size in enumerate(shape)):
+            features = [size for axis, size in enumerate(shape) if axis not in pair and size != 1]
+            if None not in features and (len(features) <= most or None not in pair):
                 yield Reading(name, shape, *pair)
 
     def value(self, trace: Trace, reading: Reading, name: str) -> Value:

@@ -7,8 +7,10 @@ from math import prod
 import numpy as np
 
 from rnnserve.formats.onnx.call import Call
-from rnnserve.formats.onnx.misfit import MisfitError
+from rnnserve.formats.onnx.constants import DYNAMIC_BATCH, DYNAMIC_TIME
+from rnnserve.formats.onnx.misfit import CHAINS_ONLY, ExampleSizeError, MisfitError
 from rnnserve.formats.onnx.values import Kind, Mark, Value, derived_kind
+from rnnserve.model.layers import Recurrent
 
 
 def identity(call: Call) -> Value:
@@ -44,6 +46,7 @@ def flatten(call: Call) -> Value:
 
 def reshape(call: Call) -> Value:
     shape, sizes = call[0].shape, call[1].integers()
+    _expect_dynamic_sizes(call, sizes)
     if not call.node.get("allowzero", 0):
         sizes = [size or shape[axis] for axis, size in enumerate(sizes)]
     if sizes.count(-1) == 1:
@@ -51,10 +54,23 @@ def reshape(call: Call) -> Value:
     if min(sizes, default=0) < 0 or prod(sizes) != prod(shape):
         if any(call[0].long_marks):
             raise MisfitError(
-                "reshapes the batch or time to a size of its own, as flattening all the steps into one vector does"
+                "reshapes the batch or time to a size of its own, as flattening all the steps into one vector does",
+                f"if the network does not, export it with fixed sizes, which serves any; otherwise {CHAINS_ONLY}",
             )
         raise ValueError(f"shape {list(shape)} cannot become {sizes}")
     return _reshaped(call[0], sizes)
+
+
+def _expect_dynamic_sizes(call: Call, sizes: Sequence[int]) -> None:
+    """PyTorch joins a layer's directions, [T, B, D, H] to [T, B, D * H], and may write its example's T or B there."""
+    value, trace = call[0], call.trace
+    if not value.flows or value.marks != ((trace.time,), (trace.batch,), (), ()) or len(sizes) != 3:
+        return
+    if call[1].kind is Kind.CONSTANT and sizes[2] == value.data.size:
+        for mark, size in zip((trace.time, trace.batch), sizes, strict=False):
+            is_example = mark in (DYNAMIC_TIME, DYNAMIC_BATCH) and 0 < size < DYNAMIC_BATCH.size
+            if is_example and isinstance(trace.locate(value.data)[0].layer, Recurrent):
+                raise ExampleSizeError(mark.is_time, size)
 
 
 def _reshaped(value: Value, sizes: Sequence[int]) -> Value:

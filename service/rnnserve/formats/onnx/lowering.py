@@ -8,18 +8,25 @@ from rnnserve.errors import LoadError
 from rnnserve.formats.onnx.call import Call
 from rnnserve.formats.onnx.graph import RECURRENT_OPERATORS, Graph, Node, needed_nodes
 from rnnserve.formats.onnx.inputs import Inputs, Reading
-from rnnserve.formats.onnx.misfit import LONGER_EXPORT, NATIVE_FILE, MisfitError, WrongAxesError, unknown_operator
+from rnnserve.formats.onnx.misfit import (
+    LONGER_EXPORT,
+    UNROLLED,
+    ExampleSizeError,
+    MisfitError,
+    WrongAxesError,
+    unknown_operator,
+)
 from rnnserve.formats.onnx.operators import OPERATORS
 from rnnserve.formats.onnx.outputs import chain_of
-from rnnserve.formats.onnx.spellings import join_layer_norms
+from rnnserve.formats.onnx.spellings import join_spellings
 from rnnserve.formats.onnx.values import Value
 from rnnserve.formats.source import Assumption, Built
 
 MAX_CHAIN_NODES = 5000
 
 _ONE_STEP = Assumption(
-    "The ONNX file was exported for one step and takes no state, so it cannot show a positional table, or always "
-    f"whether the network pools over time; only the layers that it shows are served. To be sure, {LONGER_EXPORT}."
+    "The ONNX file was exported for one step and takes no state, so it may not show pooling, a positional table "
+    f"or a reversal of time; only the layers that it shows are served. To be sure, {LONGER_EXPORT}."
 )
 
 
@@ -32,8 +39,10 @@ class _NodeError(Exception):
 
 
 def lower(graph: Graph) -> Built:
-    graph = replace(graph, nodes=needed_nodes(join_layer_norms(graph.nodes), graph.outputs))
-    _expect_recurrent_node(graph)
+    nodes = join_spellings(graph.nodes)
+    graph = replace(graph, nodes=needed_nodes(nodes, graph.outputs))
+    if not any(node.operator in RECURRENT_OPERATORS for node in graph.nodes):
+        raise _not_recurrent(nodes)  # all of them, since the body of an If or a Loop may read any
     if len(graph.nodes) > MAX_CHAIN_NODES:
         raise LoadError(f"the graph has over {MAX_CHAIN_NODES} nodes, far more than a chain of layers needs")
     inputs = Inputs(graph)
@@ -42,7 +51,7 @@ def lower(graph: Graph) -> Built:
     for reading in inputs.readings():
         try:
             with np.errstate(all="ignore"):  # the layers check that their numbers are finite
-                return _Run(graph, inputs, reading).to_chain()
+                return _read_as(graph, inputs, reading)
         except _NodeError as failure:
             failures.append(failure.with_traceback(None))
             if failure.node.number > inputs.first_recurrent.number:
@@ -50,20 +59,25 @@ def lower(graph: Graph) -> Built:
     raise LoadError(str(max(failures, key=lambda failure: (not failure.wrong_axes, failure.node.number))))
 
 
-def _expect_recurrent_node(graph: Graph) -> None:
-    if any(node.operator in RECURRENT_OPERATORS for node in graph.nodes):
-        return
-    unknown = [node for node in graph.nodes if node.operator not in OPERATORS]
+def _read_as(graph: Graph, inputs: Inputs, reading: Reading) -> Built:
+    try:
+        return _Run(graph, inputs, reading).to_chain()
+    except ExampleSizeError as example:
+        return _read_as(graph, inputs, reading.with_size(example.is_time, example.size))
+
+
+def _not_recurrent(nodes: list[Node]) -> LoadError:
+    unknown = [node for node in nodes if node.operator not in OPERATORS]
     if not unknown:
-        raise LoadError(
+        return LoadError(
             "the graph has no GRU, LSTM or RNN node, so it is not recurrent, or its steps were written out one by "
-            f"one; export a torch.nn.RNN with dynamo=False, use GRU or LSTM in place of their cells, or {NATIVE_FILE}"
+            f"one; {UNROLLED}"
         )
     # A loop is the recurrent layer itself, and what comes before it only prepares it.
     first = next((node for node in unknown if node.operator in ("Loop", "Scan")), unknown[0])
     others = list(dict.fromkeys(node.operator[:80] for node in unknown if node.operator != first.operator))[:5]
     also = f" (these do not fit either: {', '.join(others)})" if others else ""
-    raise LoadError(f"{first} {unknown_operator(first)}{also}")
+    return LoadError(f"{first} {unknown_operator(first)}{also}")
 
 
 class _Run:
@@ -77,14 +91,17 @@ class _Run:
             try:
                 self._run(node)
             except MisfitError as misfit:
-                raise _NodeError(node, f"{misfit.culprit or node} {misfit}", isinstance(misfit, WrongAxesError)) from None
+                raise _NodeError(
+                    node, f"{misfit.culprit or node} {misfit}", isinstance(misfit, WrongAxesError)
+                ) from None
             except LoadError as error:
                 raise _NodeError(node, f"{node}: {error}") from None
             except (ValueError, TypeError, LookupError, ArithmeticError) as error:
                 raise _NodeError(node, f"{node} is malformed: {str(error)[:300]}; export the model again") from None
-        layers = chain_of(self._trace, self._graph, self._values)
-        one_step = self._trace.time.size == 1 and not self._trace.takes_state
-        return Built(tuple(layers), (_ONE_STEP,) if one_step and len(self._graph.nodes) > 1 else ())
+        built = chain_of(self._trace, self._graph, self._values)
+        if self._trace.time.size == 1 and not self._trace.takes_state and len(self._graph.nodes) > 1:
+            return replace(built, assumptions=(*built.assumptions, _ONE_STEP))
+        return built
 
     def _run(self, node: Node) -> None:
         if node.operator not in OPERATORS:

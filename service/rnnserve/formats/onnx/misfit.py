@@ -8,8 +8,10 @@ CHAINS_ONLY = (
 )
 UNQUANTISED = "export the model with its float weights"
 STORE_WEIGHTS = "store the weights in the file as initializers (in PyTorch, export_params=True)"
+STORE_TABLE = "store the positional table in the model"
 LONGER_EXPORT = "export it with a dynamic time axis, or for more than one step"
 NATIVE_FILE = "serve the .keras file or the PyTorch state dict instead"
+UNROLLED = f"export a torch.nn.RNN with dynamo=False, use GRU or LSTM in place of their cells, or {NATIVE_FILE}"
 
 
 class MisfitError(Exception):
@@ -22,6 +24,13 @@ class MisfitError(Exception):
 
 class WrongAxesError(MisfitError):
     """A recurrent node shows that the input's batch and time axes are not the ones being tried."""
+
+
+class ExampleSizeError(Exception):
+    """The input calls this axis dynamic, but the graph works only at the size that it was exported with."""
+
+    def __init__(self, is_time: bool, size: int) -> None:
+        self.is_time, self.size = is_time, size
 
 
 def branch() -> MisfitError:
@@ -38,6 +47,8 @@ def unknown_operator(node: Node) -> MisfitError:
         return MisfitError("is part of a quantised model", UNQUANTISED)
     if operator in ("Loop", "Scan"):
         return MisfitError("is a loop, which exporters write for a layer that has no ONNX operator", NATIVE_FILE)
+    if operator in ("SplitToSequence", "SequenceAt"):
+        return MisfitError("takes the steps apart, to compute them one by one", UNROLLED)
     if operator == "If":
         return MisfitError(
             "chooses between two graphs",

@@ -3,7 +3,7 @@
 from rnnserve.formats.onnx import constants, dense, indexing, layout, pointwise
 from rnnserve.formats.onnx.call import Reader
 from rnnserve.formats.onnx.recurrent import recurrent
-from rnnserve.formats.onnx.spellings import SPELLED_LAYER_NORM
+from rnnserve.formats.onnx.spellings import GUARDED_SOFTPLUS, SPELLED_LAYER_NORM
 
 _RECURRENT = "activations activation_alpha activation_beta clip direction hidden_size layout"
 _REDUCE = "axes keepdims noop_with_empty_axes"
@@ -43,7 +43,8 @@ OPERATORS: dict[str, tuple[Reader, str]] = {
         for operator, (_, defaults) in pointwise.FUNCTIONS.items()
     },
     "Clip": (pointwise.clip, "min max"),
-    "Erf": (pointwise.erf, ""),
+    **dict.fromkeys(("Erf", "Erfc"), (pointwise.erf, "")),  # tf2onnx writes Erfc, which ONNX lacks
+    GUARDED_SOFTPLUS: (pointwise.guarded_softplus, ""),
     "Gelu": (pointwise.gelu, "approximate"),
     "Log": (pointwise.log, ""),
     "PRelu": (pointwise.prelu, ""),

@@ -8,12 +8,17 @@ from rnnserve.formats.onnx.graph import Graph
 from rnnserve.formats.onnx.misfit import MisfitError
 from rnnserve.formats.onnx.trace import Stage, Trace
 from rnnserve.formats.onnx.values import Value
+from rnnserve.formats.source import Assumption, Built
 from rnnserve.model.layers import Direction, Layer, Recurrent
 
 _ONE_OUTPUT = "export the network with one output, and its states if you wish"
+_ONLY_STATES = Assumption(
+    "The ONNX file gives only a cell state, or the states of several layers, which are in `final_states`; `outputs` "
+    f"is taken to be the last layer's final hidden state. To choose another, {_ONE_OUTPUT}."
+)
 
 
-def chain_of(trace: Trace, graph: Graph, values: Mapping[str, Value]) -> list[Layer]:
+def chain_of(trace: Trace, graph: Graph, values: Mapping[str, Value]) -> Built:
     makers = {name: node for node in graph.nodes for name in node.outputs}
     ends: dict[Stage, str] = {}
     states: dict[str, list[Stage]] = {}  # the recurrent layers that each output holds final states of
@@ -36,22 +41,24 @@ def chain_of(trace: Trace, graph: Graph, values: Mapping[str, Value]) -> list[La
             first = next(iter(ends.values()))
             raise LoadError(f"{makers[name]} gives a second head, {name!r}, beside {first!r}; {_ONE_OUTPUT}")
 
-    end = next(iter(ends)) if ends else _end_among_states(trace, states, values)
+    end, assumptions = (next(iter(ends)), ()) if ends else _end_among_states(trace, states, values)
     directions = _directions(end.layers())
     for name, owners in states.items():
         if not all(_directions([owner.layer]) <= directions for owner in owners):
             raise LoadError(f"{makers[name]} gives {name!r}, the state of a layer on another branch; {_ONE_OUTPUT}")
-    return end.layers()
+    return Built(tuple(end.layers()), assumptions)
 
 
-def _end_among_states(trace: Trace, states: Mapping[str, list[Stage]], values: Mapping[str, Value]) -> Stage:
+def _end_among_states(
+    trace: Trace, states: Mapping[str, list[Stage]], values: Mapping[str, Value]
+) -> tuple[Stage, tuple[Assumption, ...]]:
     """A graph that gives only states is pooled: its output is the final hidden state of its last layer."""
     last = max((owner for owners in states.values() for owner in owners), key=lambda owner: owner.first)
     for name, owners in states.items():
         if last in owners:
             with suppress(MisfitError):  # a cell state, or the states of a whole stack
-                return trace.read(values[name])
-    return trace.final_hidden(last)
+                return trace.read(values[name]), ()
+    return trace.final_hidden(last), (_ONLY_STATES,)
 
 
 def _directions(layers: list[Layer] | list[Layer | None]) -> set[Direction]:

@@ -10,9 +10,9 @@ from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoPr
 from rnnserve.errors import LoadError
 from rnnserve.formats.onnx.graph import Budget, Graph, Input, Node
 from rnnserve.formats.onnx.tensors import MAX_RANK, TensorReader
+from rnnserve.formats.onnx.wire import check_field_count
 
 MIN_OPSET = 7  # before it, broadcasting and the recurrent operators meant something else
-MAX_NODES = 100_000
 _STANDARD_DOMAINS = ("", "ai.onnx")
 _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, TensorProto.BFLOAT16)
 
@@ -20,6 +20,7 @@ _FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.DOUBLE, TensorProto.FLOAT16, Tens
 def parse(path: Path) -> Graph:
     content = path.read_bytes()
     try:
+        check_field_count(content, ModelProto.DESCRIPTOR)
         model = ModelProto.FromString(content)
     except DecodeError:
         raise LoadError(
@@ -31,8 +32,6 @@ def parse(path: Path) -> Graph:
         raise LoadError("not a whole ONNX model: it has no opset or no outputs; export or download it again")
     if opset < MIN_OPSET:
         raise LoadError(f"it uses ONNX opset {opset}; export it again with opset {MIN_OPSET} or later")
-    if max(len(graph.node), len(graph.initializer), len(graph.input), len(graph.output)) > MAX_NODES:
-        raise LoadError(f"the graph has over {MAX_NODES} nodes or tensors, far more than a chain of layers needs")
     if graph.sparse_initializer:
         raise LoadError("it stores sparse tensors; export it again with dense weights")
     budget = Budget(len(content))
@@ -46,6 +45,7 @@ def parse(path: Path) -> Graph:
         outputs=[_text(entry.name) for entry in graph.output],
         tensors=tensors,
         budget=budget,
+        data_files=reader.data_files,
     )
 
 

@@ -39,6 +39,7 @@ _POINTS = np.concatenate([np.linspace(-6.1, 6.3, 32), [-40, -15, 15, 40]])
 _MAX_SPELLING = 16  # nodes in one activation
 _SMOOTH: dict[str, Callable[..., Any]] = {
     "Erf": np.vectorize(math.erf),
+    "Erfc": np.vectorize(math.erfc),
     "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
 } | {operator: FOLDS[operator][1] for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Neg")}
@@ -75,6 +76,12 @@ def selu(call: Call) -> Value:
     if not all(math.isclose(call.node.get(name, usual), usual, rel_tol=1e-6) for name, usual in _SELU.items()):
         raise MisfitError("is a SELU with unusual constants")
     return _activate(call, Function("selu"))
+
+
+def guarded_softplus(call: Call) -> Value:
+    if _one_number(call[1], call[0]) < 15:  # from there on, softplus(x) rounds to x
+        raise MisfitError("has a threshold low enough to change the function")
+    return _activate(call, Function("softplus"))
 
 
 def prelu(call: Call) -> Value:

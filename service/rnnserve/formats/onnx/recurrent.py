@@ -177,6 +177,11 @@ def _initial_state(call: Call, index: int, layout: int, count: int, size: int) -
     if state is None:
         return [None] * count
     name, batch_axis = "initial_h" if index == INITIAL_H else "initial_c", 1 - layout
+    if index == INITIAL_C and state.rank == 3 and state.shape[2] > size:
+        raise MisfitError(
+            "has a cell state wider than its hidden state, as a projected LSTM does, which ONNX cannot express",
+            "train it without proj_size, and put a linear layer after it",
+        )
     if state.rank != 3 or (state.shape[layout], state.shape[2]) != (count, size):
         raise ValueError(f"{name} is not for {count} direction(s) of {size} units")
     if not state.flows:

@@ -1,20 +1,33 @@
-"""Before opset 17 a layer norm is seven nodes, which branch and join. This puts one node in their place."""
+"""Exporters spell some layers as several nodes, which branch and join. This puts one node in their place."""
 
 from collections.abc import Mapping, Sequence
 
 from rnnserve.formats.onnx.graph import Node
 
 SPELLED_LAYER_NORM = "layer norm, spelled out"
+GUARDED_SOFTPLUS = "softplus with a threshold"
 
 
-def join_layer_norms(nodes: Sequence[Node]) -> list[Node]:
+def join_spellings(nodes: Sequence[Node]) -> list[Node]:
     """The nodes that are no longer needed stay in the list."""
     makers = {name: node for node in nodes for name in node.outputs}
-    return [_layer_norm_ending_at(node, makers) or node for node in nodes]
+    return [_layer_norm_ending_at(node, makers) or _softplus_ending_at(node, makers) or node for node in nodes]
+
+
+def _softplus_ending_at(where: Node, makers: Mapping[str, Node]) -> Node | None:
+    """x if x > threshold else softplus(x)"""
+    if (where.operator, len(where.inputs)) != ("Where", 3):
+        return None
+    above, x, softplus = makers.get(where.inputs[0]), where.inputs[1], makers.get(where.inputs[2])
+    if above is None or (above.operator, above.inputs[:-1]) != ("Greater", (x,)):
+        return None
+    if softplus is None or (softplus.operator, softplus.inputs) != ("Softplus", (x,)):
+        return None
+    return Node(where.number, GUARDED_SOFTPLUS, where.name, above.inputs, where.outputs, {})
 
 
 def _layer_norm_ending_at(divide: Node, makers: Mapping[str, Node]) -> Node | None:
-    """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon)"""
+    """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + epsilon), as before opset 17."""
 
     def maker(node: Node | None, index: int, operator: str, inputs: int) -> Node | None:
         found = None if node is None else makers.get(node.inputs[index])

@@ -30,7 +30,8 @@ class TensorReader:
     def __init__(self, path: Path, budget: Budget) -> None:
         self._path = path
         self._budget = budget
-        self._counted_files: set[tuple[int, int]] = set()
+        self._files: dict[tuple[int, int], Path] = {}  # by device and inode, so that none counts twice
+        self.data_files = self._files.values()
 
     def read(self, tensor: TensorProto) -> NDArray[Any]:
         """Integers come as int64, and 16-bit floats as float32."""
@@ -40,7 +41,7 @@ class TensorReader:
             kind = TensorProto.DataType.Name(tensor.data_type) if known else tensor.data_type
             raise LoadError(f"{name} is of type {kind}, as in a quantised model; {UNQUANTISED}")
         shape = list(tensor.dims)
-        if len(shape) > MAX_RANK or min(shape, default=0) < 0:
+        if len(shape) > MAX_RANK or min(shape, default=0) < 0 or prod(filter(None, shape)) > 1 << 48:
             raise LoadError(f"{name} has the impossible shape {shape[: MAX_RANK + 1]}; export the model again")
         layout, field = _STORAGE[tensor.data_type]
         count, item_bytes = prod(shape), np.dtype(layout).itemsize
@@ -68,8 +69,8 @@ class TensorReader:
                     f"{name} needs {size} bytes, and claims {length} at offset {offset} of {location!r}, which has "
                     f"{status.st_size}; copy both files again"
                 )
-            if (status.st_dev, status.st_ino) not in self._counted_files:
-                self._counted_files.add((status.st_dev, status.st_ino))
+            if (status.st_dev, status.st_ino) not in self._files:
+                self._files[status.st_dev, status.st_ino] = path
                 self._budget.stored_bytes += status.st_size
             if self._budget.stored_bytes > MAX_FILE_BYTES:
                 raise LoadError(f"the model and its data files are over the limit of {MAX_FILE_BYTES} bytes")

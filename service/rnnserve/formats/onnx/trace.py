@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rnnserve.formats.onnx.graph import Budget
-from rnnserve.formats.onnx.misfit import MisfitError, branch
+from rnnserve.formats.onnx.misfit import LONGER_EXPORT, MisfitError, branch
 from rnnserve.formats.onnx.values import Data, Mark, Value
 from rnnserve.model.layers import Layer, Linear, Pool, Recurrent
 
@@ -129,6 +129,9 @@ class Trace:
         if len(stages) > 2:
             raise branch()
         pooled = stages[0].pooled
+        backwards = any(isinstance(stage.layer, Recurrent) and stage.reversed_features().any() for stage in stages)
+        if self.time.size == 1 and backwards and stages[1].pooled != pooled:
+            raise MisfitError("joins the last step to the only step, which may stand for the first", LONGER_EXPORT)
         places: dict[Stage, Stage] = {}  # -> its recurrent layer
         for stage in stages:
             owner = stage.parent if pooled else stage

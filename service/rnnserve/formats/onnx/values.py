@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve.formats.onnx.misfit import STORE_WEIGHTS, MisfitError
+from rnnserve.formats.onnx.misfit import STORE_TABLE, STORE_WEIGHTS, MisfitError
 
 Data = NDArray[Any]
 
@@ -42,6 +42,7 @@ class Value:
     data: Data
     marks: Marks
     kind: Kind = Kind.CONSTANT
+    is_shape: bool = False  # as Shape gave it, so that its fixed sizes can still be told from its dynamic ones
 
     @staticmethod
     def plain(data: Any, kind: Kind = Kind.CONSTANT) -> "Value":
@@ -122,7 +123,7 @@ def normal_axis(index: int, rank: int) -> int:
 def derived_kind(*values: Value) -> Kind:
     """The kind of a constant that is computed from these."""
     if any(value.kind is Kind.POSITIONS for value in values):
-        raise MisfitError("computes with the positions of the steps", "store the positional table in the model")
+        raise MisfitError("computes with the positions of the steps", STORE_TABLE)
     return Kind.SIZES if any(value.kind is Kind.SIZES for value in values) else Kind.CONSTANT
 
 

@@ -1,0 +1,165 @@
+"""Graphs of several nodes that the committed exports do not cover, against onnxruntime."""
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+import rnnserve
+from tests.formats.onnx.graphs import END, Graph, refusal, run_onnxruntime, save
+from tests.support.chains import assert_close
+
+N = 4  # the batch size, the length and every width
+
+
+def steps(g, x, operator="GRU", *rest, size=N, **attributes):
+    """[B, T, N] to [B, T, size], and the final hidden state [1, B, size]."""
+    y, h, *_ = g.recurrent(operator, g.Transpose(x, perm=[1, 0, 2]), N, size, *rest, **attributes)
+    return g.Transpose(g.Squeeze(y, [1]), perm=[1, 0, 2]), h
+
+
+def after_gru(function):
+    return lambda g, x: function(g, steps(g, x)[0])
+
+
+def flip(g, x):
+    return g.Slice(x, [-1], [-END], [1], [-1])
+
+
+def both_ways_on_flipped_input(g, x):
+    y, _ = g.recurrent("GRU", g.Transpose(flip(g, x), perm=[1, 0, 2]), N, N, direction="bidirectional")
+    return flip(g, g.Reshape(g.Transpose(y, perm=[2, 0, 1, 3]), [0, 0, -1]))
+
+
+def softplus(g, y, threshold):
+    return g.Where(g.Greater(y, threshold), y, g.Softplus(y))
+
+
+def size_of(g, x, axis):
+    return g.Cast(g.Gather(g.Shape(x), axis), to=TensorProto.FLOAT)
+
+
+CHAINS = {
+    "flipped twice": lambda g, x: flip(g, steps(g, flip(g, x))[0]),
+    "last step of flipped input": lambda g, x: g.Gather(steps(g, flip(g, x))[0], -1, axis=1),
+    "both ways on flipped input": both_ways_on_flipped_input,
+    "unlike directions": lambda g, x: g.Concat(
+        steps(g, x, size=3, direction="reverse", linear_before_reset=1)[0], steps(g, x, size=5)[0], axis=2
+    ),
+    "gru then lstm": lambda g, x: steps(g, steps(g, x)[0], "LSTM")[0],
+    "features reordered": after_gru(lambda g, y: g.Gather(y, [2, 0, -1, 2], axis=2)),
+    "features split": after_gru(lambda g, y: g.Sub(*g.Split(y, axis=2, num_outputs=2, outputs=2))),
+    "mean of features": after_gru(lambda g, y: g.ReduceMean(y, [2])),
+    "scaled gemm": after_gru(
+        lambda g, y: g.Gemm(g.Gather(y, -1, axis=1), g.random(N, N), g.random(1, N), alpha=0.3, beta=-2.0)
+    ),
+    "vector of weights": after_gru(lambda g, y: g.Unsqueeze(g.MatMul(y, g.random(N)), [2])),
+    "head before pooling": after_gru(lambda g, y: g.Gather(g.Relu(g.MatMul(y, g.random(N, N))), -1, axis=1)),
+    "bias added twice": after_gru(lambda g, y: g.Add(g.Add(g.MatMul(y, g.random(N, N)), g.random(N)), g.random(N))),
+    "log of softmax": after_gru(lambda g, y: g.Log(g.Softmax(y))),
+    "prelu": after_gru(lambda g, y: g.PRelu(y, [0.25])),
+    "clip from above": after_gru(lambda g, y: g.Clip(y, None, 0.1)),
+    "softplus with a threshold": after_gru(lambda g, y: softplus(g, g.Mul(y, 40.0), 20.0)),
+    "global maximum": after_gru(lambda g, y: g.Flatten(g.GlobalMaxPool(g.Transpose(y, perm=[0, 2, 1])))),
+    "dropout": after_gru(lambda g, y: g.Dropout(y, 0.5, False)),
+    "scaled by the width": after_gru(lambda g, y: g.Div(y, g.Sqrt(size_of(g, y, 2)))),
+    "half of the width": after_gru(lambda g, y: g.Slice(y, [0], g.Div(g.Gather(g.Shape(y), [2]), [2]), [2])),
+}
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["square", "dynamic"])
+@pytest.mark.parametrize("name", CHAINS)
+def test_a_chain_serves_any_shape(name, dynamic, rng, tmp_path):
+    def build(*sizes):
+        graph = Graph()
+        return graph.model(CHAINS[name](graph, graph.input("x", (*sizes, N))))
+
+    x = rng.normal(size=(3, 7, N)).astype(np.float32)
+    (expected,) = run_onnxruntime(build("batch", "time"), x=x)
+    path = save(tmp_path, build("batch", "time") if dynamic else build(N, N))
+    assert_close(rnnserve.load(path, "cpu", strict=True).run(x).outputs, expected, 2e-5)
+
+
+def second(g, *shape):
+    return g.input("other", shape)
+
+
+NEAR_MISSES = {
+    "low enough to change the function": after_gru(lambda g, y: softplus(g, y, 0.5)),
+    "two branches": after_gru(lambda g, y: g.Mul(y, g.Sigmoid(g.Mul(y, 1.702)))),  # nearly a GELU
+    "as a skip connection": after_gru(lambda g, y: g.Add(y, g.Transpose(y, perm=[1, 0, 2]))),
+    "a gate or attention": after_gru(lambda g, y: g.Add(y, flip(g, y))),
+    "what several recurrent layers give": after_gru(lambda g, y: g.Concat(y, steps(g, y)[0], axis=2)),
+    "combines two": lambda g, x: g.Concat(steps(g, x)[0], steps(g, x)[0], axis=2),
+    "a different constant to each step": after_gru(lambda g, y: g.Mul(y, g.random(N, 1))),
+    "to each sequence of the batch": after_gru(lambda g, y: g.Add(y, g.random(N, 1, 1))),
+    "time read backwards": lambda g, x: flip(g, steps(g, g.Add(flip(g, x), g.random(N, N)))[0]),
+    "a setting for each feature": after_gru(lambda g, y: g.PRelu(y, g.random(N))),
+    "a stack of weight matrices": after_gru(lambda g, y: g.MatMul(y, g.random(N, N, N))),
+    "from the left": after_gru(lambda g, y: g.MatMul(g.random(N, N), y)),
+    "transposes its input": after_gru(lambda g, y: g.Gemm(g.Gather(y, -1, axis=1), g.random(N, N), transA=1)),
+    "works across time": after_gru(lambda g, y: g.LayerNormalization(y, g.random(N, N), axis=1)),
+    "drops values at random": after_gru(lambda g, y: g.Dropout(y, 0.5, True)),
+    "statistics of the batch": after_gru(
+        lambda g, y: g.BatchNormalization(g.Gather(y, -1, axis=1), *np.ones((4, N), np.float32), training_mode=1)
+    ),
+    "pools over windows": after_gru(lambda g, y: g.MaxPool(g.Transpose(y, perm=[0, 2, 1]), kernel_shape=[2])),
+    "converts between integers and floats": after_gru(lambda g, y: g.Cast(g.Cast(y, to=7), to=1)),
+    "a logarithm of something other": after_gru(lambda g, y: g.Log(g.Sigmoid(y))),
+    "joins tensors along time": after_gru(lambda g, y: g.Concat(y, y, axis=1)),
+    "joins a constant": after_gru(lambda g, y: g.Concat(y, g.random(N, N, 1), axis=2)),
+    "as a decoder or a mask does": after_gru(lambda g, y: g.Tile(g.Gather(y, [-1], axis=1), [1, N, 1])),
+    "as a decoder does": after_gru(lambda g, y: steps(g, g.Gather(y, [-1], axis=1))[0]),
+    "computes its initial_h": lambda g, x: steps(g, x, "GRU", None, steps(g, x)[1])[0],
+    "picks one sequence": lambda g, x: steps(g, g.Gather(x, [0], axis=0))[0],
+    "does not run over the steps": after_gru(lambda g, y: steps(g, g.Transpose(y, perm=[1, 0, 2]))[0]),
+    "a second input, 'other'": after_gru(lambda g, y: g.Add(y, g.Relu(second(g, N)))),
+    "shares the input": lambda g, x: steps(g, x, "LSTM", None, *[second(g, 1, N, N)] * 2)[0],
+    "a quantised model": lambda g, x: steps(g, g.DequantizeLinear(g.QuantizeLinear(x, 0.1), 0.1))[0],
+    "store the positional table": after_gru(lambda g, y: g.Add(y, g.Range(0.0, size_of(g, y, 1), 1.0))),
+    "is attention": after_gru(lambda g, y: g.Attention(y, y, y)),
+    "chooses between two graphs": after_gru(lambda g, y: g.If(y)),
+    "(com.example.Relu) is not an operator": after_gru(lambda g, y: g.Relu(y, domain="com.example")),
+    "has the attribute 'slope'": after_gru(lambda g, y: g.Relu(y, slope=0.1)),
+    "has no GRU, LSTM or RNN node": lambda g, x: g.MatMul(x, g.random(N, N)),
+}
+
+
+@pytest.mark.parametrize("cause", NEAR_MISSES)
+def test_a_near_miss_is_refused(cause, tmp_path):
+    graph = Graph()
+    output = NEAR_MISSES[cause](graph, graph.input("x", (N, N, N)))
+    assert cause in refusal(save(tmp_path, graph.model(output)))
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_dynamic_size_never_becomes_a_weight(axis, tmp_path):
+    graph = Graph()
+    y, _ = steps(graph, graph.input("x", ("batch", "time", N)))
+    model = graph.model(graph.Div(y, size_of(graph, y, axis)))
+    assert "computes with the batch size, the length" in refusal(save(tmp_path, model))
+
+
+def test_softmax_before_opset_13_works_across_all_later_axes(tmp_path):
+    graph = Graph(opset=12)
+    y, _ = graph.recurrent("GRU", graph.input("x", (N, N, N)), N, N)
+    assert "works across the batch" in refusal(save(tmp_path, graph.model(graph.Softmax(y))))
+
+
+def test_a_graph_that_gives_only_the_states_of_a_stack_says_what_is_served(rng, tmp_path):
+    graph = Graph()
+    y, first = steps(graph, graph.input("x", (N, N, N)))
+    model, x = graph.model(graph.Concat(first, steps(graph, y)[1], axis=0)), graph.random(N, N, N)
+    served = rnnserve.load(save(tmp_path, model), "cpu")
+    assert "states of several layers" in served.info()["assumptions"][0]
+    (expected,), result = run_onnxruntime(model, x=x), served.run(x)
+    assert_close(result.outputs, expected[-1], 2e-5)
+    assert_close([state.hidden for state in result.final_states], expected.swapaxes(0, 1), 2e-5)
+
+
+def test_features_on_several_axes_are_one_vector_in_the_file_s_order(tmp_path):
+    graph = Graph()
+    channels_first = graph.input("x", ("batch", 2, "time", 2))
+    y, _ = steps(graph, graph.Reshape(graph.Transpose(channels_first, perm=[0, 2, 3, 1]), [0, 0, N]))
+    model, x = graph.model(y), graph.random(3, 2, 5, 2)
+    result = rnnserve.load(save(tmp_path, model), "cpu").run(x.swapaxes(1, 2).reshape(3, 5, N))
+    assert_close(result.outputs, run_onnxruntime(model, x=x)[0], 2e-5)
