@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import numpy as np
 
@@ -16,11 +17,10 @@ from benchmarks.http import CONNECTIONS
 from benchmarks.models import Array, Shape
 from benchmarks.options import Options
 from benchmarks.report import Figure, Report, progress, table, times
-from benchmarks.runtimes import Runner
 from benchmarks.servers import RNNSERVE, separate_cores, serving
 from benchmarks.timing import best_times
 from benchmarks.workloads import Workload
-from rnnserve.runtime import OutputSteps
+from rnnserve.runtime import Model, OutputSteps
 
 _WIDTHS = (32, 128, 256)
 _MIXED_TARGET, _COST_TARGET = 0.85, 1.2
@@ -76,12 +76,20 @@ def time_all(options: Options) -> dict[str, dict[str, float]]:
                 "one": Shape(hidden, 1).inputs(),
                 "one, long": Shape(hidden, 1, steps=1000).inputs(),
             }
-            calls: dict[str, Runner] = {name: partial(model.run, sequences) for name, sequences in cases.items()}
-            for name, sequences in cases.items():
-                _check_ends(path, hidden, list(sequences), calls[name]().outputs)
+            for sequences in cases.values():
+                _check_ends(path, hidden, list(sequences), model.run(sequences).outputs)
+            # A short call's best time dodges noise that a long one cannot, so both sides of a ratio do equal work.
+            repeats = dict.fromkeys(cases, 1) | {"usual": 10, "one": 10}
+            calls = {name: partial(_run, model, cases[name], repeats[name]) for name in cases}
             seconds = best_times(calls, options.quick, seconds=3)
-            rows[f"{usual.input}→{hidden}"] = {name: seconds[name] / sum(map(len, cases[name])) for name in cases}
+            steps = {name: repeats[name] * sum(map(len, cases[name])) for name in cases}
+            rows[f"{usual.input}→{hidden}"] = {name: seconds[name] / steps[name] for name in cases}
     return rows
+
+
+def _run(model: Model, sequences: Array | list[Array], repeats: int) -> None:
+    for _ in range(repeats):
+        model.run(sequences)
 
 
 def _mixed_lengths(shape: Shape) -> list[Array]:
@@ -92,7 +100,7 @@ def _mixed_lengths(shape: Shape) -> list[Array]:
     return [part.copy() for part in np.split(shape.inputs().reshape(-1, shape.input), ends[:-1])]
 
 
-def _check_ends(path: Path, hidden: int, sequences: Sequence[Array], outputs: Sequence[Array]) -> None:
+def _check_ends(path: Path, hidden: int, sequences: Sequence[Array], outputs: Sequence[Any]) -> None:
     for row in (0, -1):
         expected = models.expected_outputs(path, sequences[row][None], np.zeros((1, hidden), np.float32))
         models.check("rnnserve", outputs[row], expected[0])
