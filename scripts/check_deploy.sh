@@ -1,6 +1,7 @@
 #!/bin/bash
 # Checks deploy/ with the tools that read it. Needs no Docker engine and no cluster, only these on the PATH:
-# docker compose (or docker-compose), kubectl, kubernetes-validate (from PyPI), promtool and haproxy.
+# docker compose (or docker-compose), kubectl, kubernetes-validate (from PyPI), promtool, haproxy, and valkey-server
+# or redis-server. Run `make test` first, for its .venv.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -33,3 +34,6 @@ for overlay in base gpu; do
     kubectl kustomize "../kubernetes/$overlay" >"$work/$overlay.yaml"
     kubernetes-validate --strict "$work/$overlay.yaml"
 done
+
+cd ../..
+.venv/bin/python -m pytest --quiet tests/deploy/live_proxy.py

@@ -3,14 +3,13 @@
 import re
 import shutil
 import signal
-import time
 from urllib.parse import urljoin
 
 import numpy as np
 import pytest
 
 from tests.support.manifests import save_manifest, save_weights
-from tests.support.server import serve
+from tests.support.server import serve, wait_for
 from tests.support.zoo import save_gru, save_zoo
 
 KEY = {"Authorization": "Bearer sesame"}
@@ -86,6 +85,7 @@ def test_without_the_key_nothing_depends_on_the_models(locked, headers):
     reply = locked.http.get("/openapi.json", headers=headers)
     assert reply.status_code == 200
     assert reply.headers["cache-control"] == "no-store"
+    assert ("key is wrong" in reply.json()["info"]["description"]) == bool(headers)
     assert not re.search(r'very-wide|one-token|4093|"examples?"', reply.text)
 
 
@@ -104,10 +104,9 @@ def test_examples_follow_a_reload(locked, folder):
     save_gru(folder / "new", inputs=2)
     save_gru(folder / "very-wide", inputs=4092)
     locked.process.send_signal(signal.SIGHUP)
-    deadline = time.monotonic() + 30
-    while "gru" in offered(document := locked.http.get("/openapi.json", headers=KEY).json()):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    wait_for(lambda: locked.http.get("/v1/models/gru", headers=KEY).status_code == 404)
+    document = locked.http.get("/openapi.json", headers=KEY).json()
+    assert "gru" not in offered(document)
     for name in ("new", "very-wide"):
         body = document["paths"][INFER]["post"]["requestBody"]["content"]["application/json"]["examples"][name]["value"]
         assert locked.http.post(INFER.format(name=name), json=body, headers=KEY).status_code == 200

@@ -24,9 +24,7 @@ _PAGE_HEADERS: Headers = [
     (b"content-type", b"text/html; charset=utf-8"),
     (b"content-security-policy", b"default-src 'self'; img-src 'self' data:; style-src 'self' 'unsafe-inline'"),
 ]
-_KEY_ADVICE = (
-    "This server needs an API key. Press **Authorize** and enter it; the examples then fit the models being served."
-)
+_KEY_ADVICE = "Press **Authorize** and enter the API key, to send requests and get examples for the served models."
 
 
 def add_docs(app: FastAPI, service: Service) -> None:
@@ -61,6 +59,9 @@ def add_docs(app: FastAPI, service: Service) -> None:
             _require_key(document)
         if may_list_models(exchange.headers):
             add_examples(document, list(service.registry.models.values()))
+        else:
+            wrong = "**That key is wrong.** " if b"authorization" in exchange.headers else ""
+            document["info"]["description"] = wrong + _KEY_ADVICE
         # Not orjson, since a schema's bounds may be beyond 64 bits.
         return Reply(json.dumps(document).encode(), headers=[*JSON, (b"cache-control", b"no-store")])
 
@@ -71,7 +72,6 @@ def _read(package: str, path: str) -> bytes:
 
 
 def _require_key(document: dict[str, Any]) -> None:
-    document["info"]["description"] = _KEY_ADVICE
     document["components"]["securitySchemes"] = {"apiKey": {"type": "http", "scheme": "bearer"}}
     for path, operations in document["paths"].items():
         if path not in PROBES:
