@@ -4,6 +4,7 @@ import argparse
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -29,9 +30,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--steps", type=positive, default=256)
     parser.add_argument("--rounds", type=positive, default=20)
     options = parser.parse_args(arguments)
+    has_torch = find_spec("torch") is not None
+    if has_torch:  # before CuPy, which then shares the CUDA libraries that torch was built for
+        import_module("torch")
     if reason := why_unusable(0):
         sys.exit(f"This benchmark needs a GPU: {reason}.")
-    if find_spec("torch") is None:
+    if not has_torch:
         sys.exit("This benchmark needs torch: pip install torch ncps")
     from benchmarks.gpu import peers
 

@@ -1,5 +1,7 @@
 """Whole chains on the device: every layer, slices, copies, memory and failures."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -112,6 +114,18 @@ def test_nothing_is_compiled_after_the_load(emulated, rng):
     del emulated.RawModule
     for lengths in (SHORT, [1] * 200):
         assert_matches_reference(backend, chain, *random_work(rng, chain, lengths))
+
+
+def test_a_dropped_model_frees_the_gpu_at_once(emulated, rng):
+    """The server freezes what start-up made, so a cycle would keep an unloaded model's memory for good."""
+    gc.disable()
+    try:
+        backend, _ = opened(rng, "pool_final_hidden")
+        device = weakref.ref(backend.gpu)
+        del backend
+        assert device() is None
+    finally:
+        gc.enable()
 
 
 def test_memory_does_not_grow_with_the_batch(emulated, rng):

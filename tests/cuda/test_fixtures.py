@@ -1,5 +1,7 @@
 """The same numbers as the tools that wrote the models."""
 
+import json
+
 import pytest
 
 import rnnserve
@@ -8,6 +10,7 @@ from rnnserve.runtime import Model
 from tests.formats.burn import cases as burn
 from tests.formats.onnx import cases as onnx
 from tests.formats.rlx import cases as rlx
+from tests.support.chains import assert_close
 from tests.support.fixtures import PYTORCH_CASES, check_pytorch_case
 
 
@@ -31,3 +34,12 @@ def test_onnx(any_gpu, name, tmp_path):
 @pytest.mark.parametrize("name", rlx.CASES)
 def test_rlx(any_gpu, name):
     rlx.check(name, rnnserve.load(rlx.CASES[name], "cuda"))
+
+
+@pytest.mark.parametrize("file", ["fall_gru.onnx", "dtln_stage1_lstm.onnx", "qqq_gru.keras"])
+def test_trained_weights_pass_the_self_check_and_match(any_gpu, real_models, file):
+    path = real_models / file
+    expected = json.loads(path.with_suffix(".expected.json").read_text())
+    outputs = rnnserve.load(path, "cuda").run(expected["sequences"]).outputs
+    for actual, wanted in zip(outputs, expected["outputs"], strict=True):
+        assert_close(actual, wanted, 1e-4)
