@@ -171,6 +171,8 @@ def _operator_options():
         yield "LSTM", f"output-{name}", _activations("Sigmoid", "Tanh", name)
     yield "RNN", "each-direction", _activations("ScaledTanh", "LeakyRelu") | both
     yield "GRU", "each-direction", _activations("HardSigmoid", "Elu", "Sigmoid", "ScaledTanh") | both
+    yield "RNN", "one-alpha", _activations("Tanh", "LeakyRelu") | both
+    yield "RNN", "default-alphas", {"activations": ["HardSigmoid", "Elu"], **both}
     yield "GRU", "default-alphas", {"activations": ["HardSigmoid", "LeakyRelu"]}
     yield "GRU", "lower-case", {"activations": ["sigmoid", "softsign"]}
     yield "GRU", "linear_before_reset", {"linear_before_reset": 1, "state": "input", **both}

@@ -45,7 +45,7 @@ def lone(operator, *rest, shape=("time", "batch", 3), outputs=slice(None), **att
         (lone("GRU", activations=["Sigmoid"]), "lists 1 activations; expected 2"),
         (lone("GRU", activations=["Sigmoid", "Mish"]), "'Mish' is not one of"),
         (lone("GRU", activations=["Sigmoid", "Affine"]), "gives no activation_alpha for Affine"),
-        (lone("RNN", activations=["LeakyRelu"]), "runtimes differ on the default"),
+        (lone("RNN", activations=["ThresholdedRelu"]), "runtimes differ on the default"),
         (lone("GRU", activations=["Sigmoid", "Elu"], activation_alpha=[0.0, 0.5]), "more values in activation_alpha"),
         (lone("GRU", None, None, None), "it has 7 inputs"),
         (lone("GRU", np.array([5, 2], np.int32), shape=(5, 2, 3)), "stores sequence_lens other than"),

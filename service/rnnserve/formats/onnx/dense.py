@@ -53,7 +53,7 @@ def _linear(call: Call, weight: Data, bias: Value | None = None, bias_factor: fl
         raise ValueError(f"its weights, of shape {list(call[1].shape)}, do not take {source.width} features")
     call.trace.budget.spend(weight.shape, 4)
     result = replace(value, data=np.zeros((*value.data.shape[:-1], len(weight)), np.int64))
-    terms = np.zeros(len(weight), np.float32) if bias is None else _feature_vector(bias, result) * bias_factor
+    terms: Data = np.zeros(len(weight), np.float32) if bias is None else _feature_vector(bias, result) * bias_factor
     return call.trace.add(source, Linear(weight=weight, bias=terms), len(weight)).like(result)
 
 

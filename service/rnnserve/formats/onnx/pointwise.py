@@ -42,7 +42,8 @@ _SMOOTH: dict[str, Callable[..., Any]] = {
     "Erfc": np.vectorize(math.erfc),
     "Tanh": np.tanh,
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),
-} | {operator: FOLDS[operator][1] for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Neg")}
+    **{operator: FOLDS[operator][1] for operator in ("Add", "Sub", "Mul", "Div", "Pow", "Neg")},
+}
 _SPELLED = {
     "silu": _POINTS * _SMOOTH["Sigmoid"](_POINTS),
     "gelu": _POINTS / 2 * (1 + _SMOOTH["Erf"](_POINTS / math.sqrt(2))),

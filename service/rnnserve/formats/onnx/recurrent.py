@@ -111,7 +111,7 @@ def _cells(call: Call, count: int, width: int) -> list[GruCell | LstmCell | RnnC
 
     input_weight = weights(W, "W", gates * size, width).reshape(count, gates, size, width)
     hidden_weight = weights(R, "R", gates * size, size).reshape(count, gates, size, size)
-    bias = np.zeros((count, 2 * gates * size)) if call.optional(B) is None else weights(B, "B", 2 * gates * size)
+    bias: Data = np.zeros((count, 2 * gates * size)) if call.optional(B) is None else weights(B, "B", 2 * gates * size)
     bias = bias.reshape(count, 2, gates, size)
     peepholes = None if call.optional(P) is None else weights(P, "P", 3 * size).reshape(count, 3, size)
 
@@ -124,6 +124,7 @@ def _cells(call: Call, count: int, width: int) -> list[GruCell | LstmCell | RnnC
         options["input_forget"] = bool(node.get("input_forget", 0))
     cells = []
     for k, functions in enumerate(_activations(call, count)):
+        options |= functions
         if peepholes is not None:
             options["peepholes"] = peepholes[k, _PEEPHOLE_ORDER] if peepholes[k].any() else None
         cells.append(
@@ -132,7 +133,7 @@ def _cells(call: Call, count: int, width: int) -> list[GruCell | LstmCell | RnnC
                 hidden_weight=hidden_weight[k, order],
                 input_bias=bias[k, 0, order],
                 hidden_bias=bias[k, 1, order],
-                **options | functions,
+                **options,
             )
         )
     return cells
@@ -157,7 +158,7 @@ def _activations(call: Call, count: int) -> list[dict[str, Function]]:
         for (attribute, given), default in zip(unused.items(), usual, strict=False):
             if given:
                 settings.append(given.pop(0))
-            elif default is None or node.operator == "RNN":
+            elif default is None:
                 raise MisfitError(f"gives no {attribute} for {name}, and runtimes differ on the default", "state it")
             else:
                 settings.append(default)
