@@ -19,6 +19,8 @@ from tests.support.streams import ok, random_steps, save_model, send, whole
 from tests.support.valkey import run_valkey
 
 PASSWORD = "open-sesame"
+SNAPSHOTS = ("--save", "3600 1")
+DURABLE = ("--appendonly", "yes", "--appendfsync", "always")
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +30,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def valkey():
-    with run_valkey("--appendonly", "yes", password=PASSWORD) as running:
+    with run_valkey(*DURABLE, password=PASSWORD) as running:
         yield running
 
 
@@ -83,7 +85,7 @@ def test_no_step_is_lost_or_doubled_when_a_replica_is_killed(server, model, valk
 
 @contextmanager
 def killed(valkey):
-    valkey.kill()
+    valkey.stop()
     yield
     valkey.start()
 
@@ -170,16 +172,22 @@ def test_expiry_by_the_stores_own_clock_frees_capacity_and_leaves_nothing():
 
 
 @pytest.mark.parametrize(
-    ("persistence", "survivor"), [("none", None), ("snapshot", b"earlier"), ("append-only", b"later")]
+    ("options", "stop", "survivor"),
+    [
+        ((), signal.SIGTERM, None),
+        (SNAPSHOTS, signal.SIGTERM, b"later"),
+        (SNAPSHOTS, signal.SIGKILL, b"earlier"),
+        (("--appendonly", "yes"), signal.SIGTERM, b"later"),
+        (DURABLE, signal.SIGKILL, b"later"),
+    ],
 )
-def test_what_survives_a_crash_of_the_store(persistence, survivor):
-    options = ["--appendonly", "yes"] if persistence == "append-only" else []
-    with run_valkey(*options) as valkey, store_at(valkey.url) as (store, run):
+def test_what_survives_a_restart_of_the_store(options, stop, survivor):
+    with run_valkey(*options) as valkey, store_at(valkey.url, stream_store_timeout_s=30) as (store, run):
         assert run(store.get("s", renew=True)) is None and run(store.swap("s", None, b"earlier"))
-        if persistence == "snapshot":
+        if options == SNAPSHOTS:
             valkey.client.save()
         assert run(store.swap("s", b"earlier", b"later"))
-        valkey.kill()
+        valkey.stop(stop)
         valkey.start()
         with suppress(UnavailableError):  # it may find the old connection closed
             run(store.sweep())

@@ -150,6 +150,9 @@ def test_the_handshake_is_refused_as_a_request_would_be(server):
         with raw_http.connect(server) as connection:
             connection.send(broken % b"net")
             assert_refused(connection.reply(), 400, "malformed", "handshake")
+    with raw_http.connect(server) as connection:
+        connection.send(HANDSHAKE.replace(b"/v1", b"//[/v1") % b"net")
+        assert_refused(connection.reply(), 404, "not_found")
 
 
 def test_websockets_count_as_connections(server):

@@ -1,6 +1,7 @@
 """A real Valkey or Redis server on a loopback port."""
 
 import shutil
+import signal
 import subprocess
 import tempfile
 from contextlib import contextmanager, suppress
@@ -23,12 +24,12 @@ class Valkey:
         self._command += [*options, *(["--requirepass", password] if password else [])]
 
     def start(self):
-        """Also after `kill`: the port and the files are the same."""
+        """Also after `stop`: the port and the files are the same."""
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
         wait_for(self._answers)
 
-    def kill(self):
-        self.process.kill()
+    def stop(self, how=signal.SIGKILL):
+        self.process.send_signal(how)
         self.process.wait()
         self.client.close()
 
@@ -47,4 +48,4 @@ def run_valkey(*options, password=None):
             valkey.start()
             yield valkey
         finally:
-            valkey.kill()
+            valkey.stop()

@@ -10,8 +10,9 @@ from http import HTTPStatus
 from math import inf
 from time import monotonic
 from typing import Any, cast
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
+import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 from websockets.frames import Close, CloseCode, Frame, Opcode
@@ -107,11 +108,12 @@ class WebSocketConnection(asyncio.Protocol):
         """The gateway sees it as any other request, so it is routed, refused, counted and logged as one."""
         socket, parser = self._socket, ServerProtocol()
         socket.received_at = monotonic()
+        url = httptools.parse_url(head.split(b" ", 2)[1])  # as the HTTP connection did, when it checked the API key
+        socket.path = unquote((url.path or b"/").decode(errors="replace"))
         parser.receive_data(head)
         headers: Headers = []
         for request in parser.events_received():
             request = cast(Request, request)
-            socket.path = unquote(urlsplit(request.path).path)
             socket.headers = {
                 b"x-request-id": "".join(request.headers.get_all("x-request-id")).encode(errors="replace")
             }
