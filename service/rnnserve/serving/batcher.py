@@ -57,9 +57,7 @@ class Batcher:
         self._seconds_per_step = 0.0
         self._busy = False
         self._sweeper: asyncio.TimerHandle | None = None
-        self._queue_wait, self._batch_size = metrics.queue_wait.labels(name), metrics.batch_size.labels(name)
-        self._batches, self._steps = metrics.batches.labels(name), metrics.steps.labels(name)
-        self._sequences = metrics.sequences.labels(name)
+        self._traffic = metrics.traffic[name]
 
     @property
     def queued(self) -> int:
@@ -133,7 +131,7 @@ class Batcher:
             pieces = self._lanes.cut([job for job in self._lanes.front() if not self._drop_if_unwanted(job, now)])
             for job, _, _ in pieces:
                 if job.queued_at is not None:
-                    self._queue_wait.observe(now - job.queued_at)
+                    self._traffic.queue_seconds.observe(now - job.queued_at)
                     job.queued_at = None
             if pieces:
                 return pieces
@@ -177,10 +175,11 @@ class Batcher:
                 finished += len(job.batch.lengths)
                 self._end(job, None)
             row, kept = next_row, next_kept
-        self._batches.inc()
-        self._batch_size.observe(row)
-        self._steps.inc(steps)
-        self._sequences.inc(finished)
+        traffic = self._traffic
+        traffic.batch_sequences.observe(row)
+        traffic.batches += 1
+        traffic.steps += steps
+        traffic.sequences += finished
 
     def _sweep(self) -> None:
         """Answers those whose time runs out while a batch holds the worker."""

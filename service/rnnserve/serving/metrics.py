@@ -1,55 +1,107 @@
 """Prometheus metrics. A label is only ever a served model's name or one of our own codes."""
 
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import accumulate
+
 from prometheus_client import (
     CollectorRegistry,
     Counter,
     Gauge,
-    Histogram,
+    Metric,
     ProcessCollector,
     disable_created_metrics,
     generate_latest,
 )
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
 _SECONDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _SIZES = (1, 2, 4, 8, 16, 32, 64, 128, 256, 1024, 4096)
 
 
-class Metrics:
+class Distribution:
+    __slots__ = ("_bounds", "_counts", "total")
+
+    def __init__(self, bounds: tuple[float, ...]) -> None:
+        self._bounds = bounds
+        self._counts = [0] * (len(bounds) + 1)
+        self.total = 0.0
+
+    def observe(self, value: float) -> None:
+        self._counts[bisect_left(self._bounds, value)] += 1
+        self.total += value
+
+    def buckets(self) -> list[tuple[str, float]]:
+        names = map(floatToGoString, (*self._bounds, float("inf")))
+        return list(zip(names, accumulate(self._counts), strict=True))
+
+
+class Traffic:
+    """One model's counts. Only the event loop touches them, so they can skip the locks of the library's metrics."""
+
+    def __init__(self) -> None:
+        self.requests: defaultdict[str, int] = defaultdict(int)  # by code
+        self.request_seconds = Distribution(_SECONDS)
+        self.queue_seconds = Distribution(_SECONDS)
+        self.batch_sequences = Distribution(_SIZES)
+        self.batches = self.sequences = self.steps = 0
+
+
+_COUNTS = {"batches": "Batches run.", "sequences": "Sequences run to their end.", "steps": "Steps run."}
+_DISTRIBUTIONS = {
+    "request_seconds": "From a request's last byte to its reply.",
+    "queue_seconds": "From joining the queue to the first batch.",
+    "batch_sequences": "Sequences in each batch.",
+}
+
+
+class Metrics(Collector):
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.traffic: defaultdict[str, Traffic] = defaultdict(Traffic)  # by model
         registry = self._registry = CollectorRegistry()
+        registry.register(self)
         ProcessCollector(registry=registry)
-
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"rnnserve_{name}", meaning, labels, registry=registry)
 
         def gauge(name: str, meaning: str, *labels: str) -> Gauge:
             return Gauge(f"rnnserve_{name}", meaning, labels, registry=registry)
 
-        def histogram(name: str, meaning: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"rnnserve_{name}", meaning, ["model"], buckets=buckets, registry=registry)
-
-        self.requests = counter("requests", "Requests answered, by error code or ok.", "model", "code")
-        self.latency = histogram("request_seconds", "From a request's last byte to its reply.", _SECONDS)
-        self.queue_wait = histogram("queue_seconds", "From joining the queue to the first batch.", _SECONDS)
-        self.batch_size = histogram("batch_sequences", "Sequences in each batch.", _SIZES)
-        self.batches = counter("batches", "Batches run.", "model")
-        self.sequences = counter("sequences", "Sequences run to their end.", "model")
-        self.steps = counter("steps", "Steps run.", "model")
         self.queued = gauge("queued_requests", "Requests waiting or running.", "model")
         self.held_bytes = gauge("held_bytes", "Bytes held across all requests.")
         self.connections = gauge("connections", "Open connections.")
         self.open_streams = gauge("open_streams", "Open streams.", "kind")
-        self.reloads = counter("reloads", "Reloads of a model, by outcome: ok or failed.", "outcome")
-        self._by_outcome: dict[tuple[str, str], tuple[Counter, Histogram]] = {}
+        self.reloads = Counter("rnnserve_reloads", "Reloads of a model: ok or failed.", ["outcome"], registry=registry)
+        for outcome in ("ok", "failed"):  # a series that appears at 1 shows no increase
+            self.reloads.labels(outcome)
 
     def count_request(self, model: str, code: str, seconds: float) -> None:
         """`model` is empty unless the request was for one that is served."""
-        children = self._by_outcome.get((model, code))
-        if children is None:  # labels() costs more than the rest together
-            children = self._by_outcome[model, code] = self.requests.labels(model, code), self.latency.labels(model)
-        children[0].inc()
-        children[1].observe(seconds)
+        traffic = self.traffic[model]
+        traffic.requests[code] += 1
+        traffic.request_seconds.observe(seconds)
+
+    def collect(self) -> Iterator[Metric]:
+        requests = CounterMetricFamily("rnnserve_requests", "Requests, by error code or ok.", labels=["model", "code"])
+        for model, traffic in self.traffic.items():
+            for code, count in traffic.requests.items():
+                requests.add_metric([model, code], count)
+        yield requests
+        for name, meaning in _COUNTS.items():
+            counter = CounterMetricFamily(f"rnnserve_{name}", meaning, labels=["model"])
+            for model, traffic in self.traffic.items():
+                if model:
+                    counter.add_metric([model], getattr(traffic, name))
+            yield counter
+        for name, meaning in _DISTRIBUTIONS.items():
+            histogram = HistogramMetricFamily(f"rnnserve_{name}", meaning, labels=["model"])
+            for model, traffic in self.traffic.items():
+                if model or name == "request_seconds":
+                    distribution = getattr(traffic, name)
+                    histogram.add_metric([model], distribution.buckets(), distribution.total)
+            yield histogram
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
