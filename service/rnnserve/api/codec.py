@@ -16,6 +16,8 @@ __all__ = ["ArrayField", "BodyReader", "Numbers", "write_json"]
 Envelope = TypeVar("Envelope", bound=BaseModel)
 Path = Sequence[str | int]
 
+_CONTAINERS: dict[type, str] = {list: "a list", dict: "an object"}
+
 
 class ArrayField(NamedTuple):
     """A place in the body that holds numbers. In the envelope, an index into the body's arrays stands there."""
@@ -113,7 +115,7 @@ class BodyReader(Generic[Envelope]):
         elif kind == "missing" or (problem["input"] is None and len(path) == 1):
             message = f"{where} is required, and cannot be null" if kind == "missing" else f"{where} cannot be null"
         else:
-            found = {list: "a list", dict: "an object"}.get(type(problem["input"])) or repr(problem["input"])[:60]
+            found = _CONTAINERS.get(type(problem["input"])) or repr(problem["input"])[:60]
             message = f"{where} is {found}; {problem['msg'].replace('Input should be', 'expected')}"
         return InputError(message, sequence=_state_index(path))
 

@@ -268,7 +268,7 @@ class Connection(asyncio.Protocol):
         self._incoming, self._parts = None, []
 
     def _detach(self) -> None:
-        self._server.connections.discard(self)  # type: ignore[arg-type]
+        self._server.connections.discard(self)
         self._timer.cancel()
 
 

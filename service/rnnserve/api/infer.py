@@ -60,7 +60,7 @@ def to_work(chain: Chain, request: InferRequest, arrays: list[Numbers]) -> tuple
         chain,
         wire.read_steps(chain, sequences, sequences.lengths),
         sequences.lengths,
-        None if states is None else [state and wire.read_state(state, arrays) for state in states],
+        None if states is None else [None if state is None else wire.read_state(state, arrays) for state in states],
         None if request.timespans is None else arrays[request.timespans].rows(),
         request.output_steps,
     )

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnserve.model.tensors import Array
 
-Steps = Array | NDArray[np.int32]
+Steps = NDArray[Any]  # float32, or int32 for tokens
 
 
 @dataclass(slots=True)

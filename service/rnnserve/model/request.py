@@ -97,7 +97,7 @@ def locate(lengths: Sequence[int], index: int) -> tuple[int, int]:
     raise IndexError(index)
 
 
-def as_numbers(value: ArrayLike) -> NDArray[Any] | None:
+def as_numbers(value: object) -> NDArray[Any] | None:
     """None unless `value` is a regular array of real numbers."""
     try:
         array = np.asarray(value)
