@@ -56,10 +56,11 @@ def test_overload(tmp_path, rng, timeout_ms):
 
         latency_before = lone_latency_ms(server, patient)
         peak_before = peak_throughput(server, patient, scaled(10, 1))
-        cpu_before = cpu_seconds(server)
+        cpu_before, steps_before = cpu_seconds(server), metric(server, "steps_total")
         traffic, memory = uvloop.run(overload(server, requests, 5 * peak_before, seconds))
         drained = monotonic() - traffic.start - seconds
         cores = (cpu_seconds(server) - cpu_before) / (seconds + drained)
+        wasted = 1 - len(traffic.successes) * length / max(1, metric(server, "steps_total") - steps_before)
         latency_after = lone_latency_ms(server, patient)
         peak_after = peak_throughput(server, patient, scaled(10, 1))
 
@@ -74,6 +75,7 @@ def test_overload(tmp_path, rng, timeout_ms):
 
         criteria.note(f"GRU, H = {HIDDEN}, T = {length}, one thread; {traffic.outcomes()}")
         criteria.note(f"the server used {cores:.2f} cores; much under 1 means that the machine was busy")
+        criteria.note(f"{wasted:.0%} of the steps that it ran were for requests that then failed")
         criteria.note(f"successes took p50 {traffic.latency_ms(50):.0f} ms, p99 {traffic.latency_ms(99):.0f} ms")
         criteria.require_at_full_length(
             PEAK / 2 < peak < 2 * PEAK, f"peak: {peak_before:.0f} requests/s before, {peak_after:.0f} after"
