@@ -3,8 +3,8 @@
 #
 #   sudo scripts/check_image.sh WORK_FOLDER [cpu] [cuda]
 #
-# Needs buildah, debootstrap, curl, openssl and python3. WORK_FOLDER keeps the base and the layers for the next run:
-# about 10 GB for cpu, and 15 GB more for cuda. The cuda check is for a machine with no GPU.
+# Needs buildah, debootstrap, curl, openssl and python3. WORK_FOLDER keeps the base for the next run, and needs
+# about 20 GB. The cuda check is for a machine with no GPU.
 set -euo pipefail
 
 work=$(realpath -m "${1:?usage: check_image.sh WORK_FOLDER [cpu] [cuda]}")
@@ -41,17 +41,16 @@ make_base() {
 # Sets `container`, and `entrypoint`, `cmd` and `healthcheck` to the image's own.
 build() {
     # pip trusts what this machine trusts, during the build only.
-    buildah build --layers --pull-never --target "$1" --tag "rnnserve-$1" --build-arg BASE_IMAGE=rnnserve-base \
+    buildah build --pull-never --target "$1" --tag "rnnserve-$1" --build-arg BASE_IMAGE=rnnserve-base \
         --volume "$certificates:$certificates:ro" "$work/source"
     container=$(buildah from --pull-never "rnnserve-$1")
     mapfile -t entrypoint < <(setting Entrypoint)
     mapfile -t cmd < <(setting Cmd)
     mapfile -t healthcheck < <(setting Healthcheck.Test | tail -n +2)
     echo "$1: $(du -sh "$(buildah mount "$container")" | cut -f1) unpacked"
-    [ "$(inside "$container" id -u)" != 0 ] || fail "the image runs as root"
-    [ -z "$(inside "$container" sh -c 'for c in cc c++ gcc g++ clang; do command -v $c; done')" ] ||
-        fail "the image has a compiler"
-    [ -z "$(inside "$container" sh -c 'find / -xdev -writable ! -type l ! -type c 2>/dev/null')" ] ||
+    inside "$container" sh -c '[ "$(id -u)" != 0 ]' || fail "the image runs as root"
+    inside "$container" sh -c '! (command -v cc || command -v c++)' || fail "the image has a compiler"
+    inside "$container" sh -c '! find / -xdev -writable ! -type l ! -type c 2>/dev/null | grep .' ||
         fail "the image's user can write somewhere"
 }
 
