@@ -51,7 +51,7 @@ def plot(path: Path, title: str, runs: list[Figures], knee: Figures | None) -> N
     axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,g}"))
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
-    axes.legend(loc="upper left")
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
     try:
         figure.savefig(path)
     except OSError as error:
