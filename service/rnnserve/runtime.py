@@ -46,7 +46,7 @@ class Model:
         batch, carry = prepare(chain, steps, lengths, initial_states, timespans, output_steps)
         outputs = self._backend.advance(batch, carry)
         check_finite(chain, batch, outputs, carry)
-        return Result(split_outputs(chain, lengths, outputs, output_steps), final_states(chain, carry))
+        return Result(split_outputs(chain, lengths, outputs, output_steps), lambda: final_states(chain, carry))
 
     def info(self) -> dict[str, Any]:
         """What `GET /v1/models/{name}` reports."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from itertools import starmap
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -10,12 +11,14 @@ from pydantic import BaseModel, ValidationError
 
 from rnnserve._native import JsonReader, write_json
 from rnnserve.errors import InputError
+from rnnserve.model.request import JoinedVectors
 
 __all__ = ["ArrayField", "BodyReader", "Numbers", "write_json"]
 
 Envelope = TypeVar("Envelope", bound=BaseModel)
 Path = Sequence[str | int]
 
+_FLOAT32 = np.dtype(np.float32)
 _CONTAINERS: dict[type, str] = {list: "a list", dict: "an object"}
 
 
@@ -29,14 +32,21 @@ class ArrayField(NamedTuple):
     null_rows: bool = False  # an item of the outermost list may be null
 
 
-class Numbers(NamedTuple):
-    raw: bytes
-    # Of each item of the outermost list (-1 for null), unless the width fixes it. With no axes, the shape.
-    lengths: list[int]
+class Numbers:
+    __slots__ = ("lengths", "raw")
 
-    def floats(self) -> NDArray[np.float32]:
-        """Flat, finite and read-only."""
-        return np.frombuffer(self.raw, np.float32)
+    def __init__(self, raw: bytes, lengths: list[int]) -> None:
+        self.raw = raw
+        # Of each item of the outermost list (-1 for null), unless the width fixes it. With no axes, the shape.
+        self.lengths = lengths
+
+    def floats(self, width: int = 0) -> NDArray[np.float32]:
+        """Finite and read-only: flat, or in rows of `width`."""
+        count = len(self.raw) // 4
+        return np.ndarray((count // width, width) if width else count, _FLOAT32, self.raw)
+
+    def vectors(self) -> JoinedVectors:
+        return JoinedVectors(self.floats(), self.lengths)
 
     def doubles(self) -> NDArray[np.float64]:
         return np.frombuffer(self.raw, np.float64)
@@ -67,7 +77,7 @@ class BodyReader(Generic[Envelope]):
         except ValueError as fault:
             raise self._explain_fault(*fault.args) from None
         try:
-            return self._validate(envelope), [Numbers(*array) for array in arrays]
+            return self._validate(envelope), list(starmap(Numbers, arrays))
         except ValidationError as error:
             raise self._explain_envelope(error) from None
 

@@ -24,12 +24,12 @@ def state_fields(path: str) -> list[ArrayField]:
 def read_steps(chain: Chain, numbers: Numbers, lengths: list[int]) -> Steps:
     if chain.vocabulary_size:
         return checked_steps(numbers.doubles(), lengths, chain.vocabulary_size)
-    return numbers.floats().reshape(-1, chain.input_size)
+    return numbers.floats(chain.input_size)
 
 
 def read_state(body: StateBody, arrays: list[Numbers]) -> State:
-    hidden: Any = None if body.hidden is None else arrays[body.hidden].rows()
-    cell: Any = None if body.cell is None else arrays[body.cell].rows()
+    hidden: Any = None if body.hidden is None else arrays[body.hidden].vectors()
+    cell: Any = None if body.cell is None else arrays[body.cell].vectors()
     return State(hidden, cell, body.position, body.fingerprint)
 
 

@@ -18,7 +18,7 @@ Values = NDArray[np.float64]
 
 
 def sigmoid(x: Values) -> Values:
-    return 1 / (1 + np.exp(-x))
+    return np.reciprocal(1 + np.exp(-x))
 
 
 _FUNCTIONS: dict[str, Callable[[Values, float, float], Values]] = {
@@ -95,7 +95,7 @@ def cfc_block_step(block: CfcBlock, x: Values, h: Values, elapsed: float) -> Val
     heads = block.weight @ features + block.bias
     new: Values
     if block.w_tau is not None and block.a is not None:
-        new = block.a - block.a * np.exp(-elapsed * (np.abs(block.w_tau) + np.abs(heads[0]))) * heads[0]
+        new: Values = block.a - block.a * np.exp(-elapsed * (np.abs(block.w_tau) + np.abs(heads[0]))) * heads[0]
     else:
         ff1, ff2, time_a, time_b = heads
         blend = sigmoid(time_a * elapsed + time_b)

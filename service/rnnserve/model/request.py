@@ -1,8 +1,8 @@
 """Checks a request against a chain. The Python API and every route go through here, so they agree."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Sized
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -19,6 +19,14 @@ Timespans = Sequence[ArrayLike | None] | NDArray[Any]
 
 MAX_POSITION = 2**53  # the largest that every JSON client can count to
 _FLOAT32 = np.dtype(np.float32)
+_INTEGER = (int, np.integer)
+
+
+class JoinedVectors(NamedTuple):
+    """A state's `hidden` or `cell` as a codec gives it: end to end, and known to be finite."""
+
+    values: Array
+    sizes: list[int]
 
 
 def prepare(
@@ -45,7 +53,8 @@ def prepare(
     if chain.vocabulary_size is not None:
         check_tokens(chain.vocabulary_size, steps, lengths)
 
-    carry = Carry(chain.initial_state[None].repeat(count, 0), [0] * count)
+    initial = chain.initial_state[None]
+    carry = Carry(initial.copy() if count == 1 else initial.repeat(count, 0), [0] * count)
     if chain.accumulator_size:
         carry.accumulators = np.zeros((count, chain.accumulator_size))
     if initial_states is not None:
@@ -75,7 +84,7 @@ def read_state(chain: Chain, state: State | Mapping[str, Any], into: Array, sequ
         if chain.max_position is not None and (state.hidden is not None or state.cell is not None):
             raise _bad_state(sequence, "has no position, which the model's positional encoding needs")
         position = 0
-    elif isinstance(position, bool) or not isinstance(position, int | np.integer) or not 0 <= position <= MAX_POSITION:
+    elif isinstance(position, bool) or not isinstance(position, _INTEGER) or not 0 <= position <= MAX_POSITION:
         raise _bad_state(sequence, f"has position {position!r}; expected a whole number from 0 to {MAX_POSITION}")
     if position and not chain.streamable:
         why = "reads time backwards" if chain.runs_whole else "pools over all steps"
@@ -139,7 +148,12 @@ def _bad_state(sequence: int | None, problem: str, code: str = "invalid_input") 
 def _read_vectors(
     name: str, vectors: Sequence[ArrayLike], sizes: list[int], into: Array, start: int, sequence: int | None
 ) -> None:
-    if not isinstance(vectors, list | tuple | np.ndarray) or getattr(vectors, "ndim", 1) == 0:
+    if isinstance(vectors, JoinedVectors):
+        if vectors.sizes == sizes:
+            into[start : start + len(vectors.values)] = vectors.values
+            return
+        vectors = [np.zeros(size) for size in vectors.sizes]  # to be told what is wrong with them
+    if not _is_list(vectors):
         raise _bad_state(sequence, f"has a {name} that is no list; expected vectors of sizes {sizes}")
     if len(vectors) != len(sizes):
         raise _bad_state(sequence, f"has {len(vectors)} {name} vectors; expected {len(sizes)}, of sizes {sizes}")
@@ -155,8 +169,12 @@ def _read_vectors(
         start += size
 
 
-def _expect_one_each(name: str, items: object, count: int) -> None:
-    if not isinstance(items, list | tuple | np.ndarray) or getattr(items, "ndim", 1) == 0:
+def _is_list(items: object) -> bool:
+    return isinstance(items, (list, tuple)) or (isinstance(items, np.ndarray) and items.ndim > 0)
+
+
+def _expect_one_each(name: str, items: Sized, count: int) -> None:
+    if not _is_list(items):
         raise InputError(f"{name} is a {type(items).__name__}; expected a list with one entry for each sequence")
     if len(items) != count:
         raise InputError(f"{name} has {len(items)} entries for {count} sequences; expected one for each")

@@ -17,14 +17,14 @@ Sequences = NDArray[Any] | Sequence[ArrayLike]
 def pack_sequences(sequences: Sequences, width: int, vocabulary_size: int | None) -> tuple[Steps, list[int]]:
     """[B, T, I] or a list of [T, I] (for tokens, without the I) -> the steps end to end, and the lengths."""
     step_shape = () if vocabulary_size else (width,)
-    if not isinstance(sequences, list | tuple):
+    if not isinstance(sequences, (list, tuple)):  # a union would be built on every call
         array = sequences if isinstance(sequences, np.ndarray) else as_numbers(sequences)
         if array is None or array.ndim < 2 or array.shape[2:] != step_shape or array.dtype.kind not in "fiu":
             found = f"a {type(sequences).__name__}" if array is None else f"{array.dtype} of shape {list(array.shape)}"
             raise InputError(
                 f"sequences is {found}; expected numbers of shape {['B', 'T', *step_shape]}".replace("'", "")
             )
-        steps, lengths = array.reshape(-1, *step_shape), [array.shape[1]] * len(array)
+        steps, lengths = array.reshape((-1, *step_shape)), [array.shape[1]] * len(array)
     else:
         parts = [_sequence(sequence, index, step_shape) for index, sequence in enumerate(sequences)]
         lengths = [len(part) for part in parts]
@@ -53,7 +53,7 @@ def checked_steps(steps: NDArray[Any], lengths: list[int], vocabulary_size: int 
 def _sequence(sequence: Any, index: int, step_shape: tuple[int, ...]) -> NDArray[Any]:
     array = as_numbers(sequence)
     if array is not None and array.ndim > 0 and (array.shape[1:] == step_shape or len(array) == 0):
-        return array.reshape(-1, *step_shape)
+        return array if len(array) else array.reshape(-1, *step_shape)
     expected = f"a list of {step_shape[0]} numbers" if step_shape else "one integer token"
     if isinstance(sequence, list | tuple) or (isinstance(sequence, np.ndarray) and sequence.ndim > 0):
         for step, values in enumerate(sequence):
