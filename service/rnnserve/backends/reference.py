@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import accumulate
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ Values = NDArray[np.float64]
 
 
 def sigmoid(x: Values) -> Values:
-    return np.reciprocal(1 + np.exp(-x))
+    return cast(Values, 1 / (1 + np.exp(-x)))
 
 
 _FUNCTIONS: dict[str, Callable[[Values, float, float], Values]] = {
@@ -95,12 +96,12 @@ def cfc_block_step(block: CfcBlock, x: Values, h: Values, elapsed: float) -> Val
     heads = block.weight @ features + block.bias
     new: Values
     if block.w_tau is not None and block.a is not None:
-        new: Values = block.a - block.a * np.exp(-elapsed * (np.abs(block.w_tau) + np.abs(heads[0]))) * heads[0]
+        new = block.a - block.a * np.exp(-elapsed * (np.abs(block.w_tau) + np.abs(heads[0]))) * heads[0]
     else:
         ff1, ff2, time_a, time_b = heads
         blend = sigmoid(time_a * elapsed + time_b)
         new = np.tanh(ff1) * (1 - blend if block.mode == "default" else 1) + np.tanh(ff2) * blend
-    return new
+    return cast(Values, new)
 
 
 def cfc_step(cell: CfcCell, x: Values, h: Values, c: Values, elapsed: float) -> tuple[Values, Values, Values]:
