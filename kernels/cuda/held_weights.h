@@ -66,7 +66,9 @@ struct HeldWeights {
     for (int quad = 0; quad < S::register_quads; ++quad) {
       const float4 value = source(quad);
 #pragma unroll
-      for (int gate = 0; gate < S::gates; ++gate) add_dot(partial[quad % chains][gate], in_registers[quad][gate], value);
+      for (int gate = 0; gate < S::gates; ++gate) {
+        add_dot(partial[quad % chains][gate], in_registers[quad][gate], value);
+      }
     }
     // Unrolled in full, this would have all its loads made first, into registers that then spill.
 #pragma unroll 1
