@@ -218,3 +218,48 @@ def test_an_example_runs_on_the_device_in_use_and_a_fault_there_is_told_from_a_w
     faulty.device = "cuda:0"
     with pytest.raises(LoadError, match=r"(?s)does not match it on cuda:0.*It does match on the CPU"):
         check_example(record, faulty)
+
+
+def test_a_wrong_pooling_and_a_missing_ending_are_found_together(tmp_path, rng):
+    lstm, head = recurrent(rng, "lstm", 3, 4, BOTH), linear(rng, 8, 2)
+    save_weights(tmp_path / "net.safetensors", lstm=lstm, fc=head)
+    save_example(tmp_path, [lstm, pool("final_hidden"), head, function("sigmoid")])
+    with pytest.raises(LoadError, match=r'"final_hidden" .* in place of last, then add { type = "sigmoid" } at the'):
+        load(save_manifest(tmp_path, "lstm:lstm", "last", "linear:fc", top=EXAMPLE), "cpu")
+
+
+def test_a_head_on_one_direction_is_told_the_way_out(tmp_path, rng):
+    save_weights(tmp_path / "net.safetensors", gru=recurrent(rng, "gru", 3, 4, BOTH), fc=linear(rng, 4, 2))
+    with pytest.raises(LoadError, match=r"h_n\[-1\].*ONNX"):
+        load(save_manifest(tmp_path, "gru:gru", "final_hidden", "linear:fc"), "cpu")
+
+
+@pytest.mark.parametrize(("shape", "matches"), [((4, 3, 2), True), ((6, 4), False), ((24,), False)])
+def test_an_examples_features_may_have_several_axes(shape, matches, net, tmp_path):
+    body = save_example(tmp_path, [net["gru"]], lengths=(4,))
+    body["outputs"] = [np.reshape(body["outputs"][0], shape).tolist()]
+    (tmp_path / "example.json").write_text(json.dumps(body))
+    manifest = save_manifest(tmp_path, "gru:gru", top=EXAMPLE)
+    if matches:
+        assert load(manifest, "cpu", strict=True).info()["output_size"] == 6
+    else:
+        with pytest.raises(LoadError, match=r"has shape \[4, 6\]"):
+            load(manifest, "cpu")
+
+
+@pytest.mark.parametrize(("factor", "doubted"), [(1.0, False), (1.004, True)])
+def test_a_change_that_fits_only_loosely_is_doubted(factor, doubted, net, tmp_path):
+    scale = layers.Scale(multiply=np.full(1, factor), add=np.zeros(1))
+    save_example(tmp_path, [net["gru"], pool("mean"), net["fc1"], net["fc2"], scale])
+    with pytest.raises(LoadError, match=r'pool with { type = "mean" }') as refused:
+        load(save_manifest(tmp_path, *PLAIN, top=EXAMPLE), "cpu")
+    assert ("still leaves an error of 0.004" in str(refused.value)) == doubted
+
+
+@pytest.mark.parametrize(("offset", "confirmed"), [(0.0, True), (500.0, False)])
+def test_a_loose_match_confirms_nothing_if_the_outputs_barely_vary(offset, confirmed, net, tmp_path):
+    scale = layers.Scale(multiply=np.full(1, 1.004), add=np.full(1, offset * 1.004))
+    save_example(tmp_path, [net["gru"], pool("last"), net["fc1"], net["fc2"], scale])
+    manifest = save_manifest(tmp_path, *PLAIN, f'{{ type = "scale", add = {offset} }}', top=f"{EXAMPLE}\n{GUESS}")
+    assumptions = load(manifest, "cpu").assumptions
+    assert ["vary too little" in sentence for sentence in assumptions] == ([] if confirmed else [True, False])

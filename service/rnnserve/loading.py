@@ -19,6 +19,7 @@ from rnnserve.runtime import Model
 logger = logging.getLogger("rnnserve")
 
 _ROUNDING = 1e-5  # float32 results that differ by less say nothing about which chain is right
+_TF32_ROUNDING = 2e-3  # a few times the step of its 10-bit mantissa
 _SEARCH_WORK = 5 * 10**10  # multiply-adds: some seconds spent looking for a chain that fits an example
 _MAX_VARIATIONS = 1000
 _MAX_SUGGESTIONS = 4
@@ -89,9 +90,10 @@ def _advice(record: Record, example: Example, backend: Backend) -> str:
         ("It would match with this one change", single_changes(record)),
         ("No single change makes it match, but these together would", usual_heads(record)),
     ):
-        if changes := _best_changes(example, variations):
+        changes, error = _best_changes(example, variations)
+        if changes:
             choice = " (any one line)" if len(changes) > 1 else ""
-            return f"{heading}{choice}:\n{_bullets(changes[:_MAX_SUGGESTIONS])}"
+            return f"{heading}{choice}:\n{_bullets(changes[:_MAX_SUGGESTIONS])}{_doubt(error)}"
     assumed = f"\nThe assumptions are:\n{_bullets(record.assumptions)}" if record.assumptions else ""
     return (
         "No single change that was tried makes it match. Compare the layers with the model's code, and check that "
@@ -100,12 +102,29 @@ def _advice(record: Record, example: Example, backend: Backend) -> str:
     )
 
 
+def _doubt(error: float) -> str:
+    if not _clearly_worse(error, 0):
+        return ""
+    return (
+        f"\nThis still leaves an error of {error:.2g} of the example's size. That may be rounding if it was made on "
+        "a GPU; if it was made on a CPU, the layers would still be wrong, so compare them with the model's code."
+    )
+
+
 def _left_open(record: Record, example: Example, error: float) -> list[str]:
     """A match confirms an assumption only if the example could have shown it to be wrong."""
     # A tolerance that allows for TF32 can also hide a slightly wrong layer.
-    if _clearly_worse(error, 0) and (better := _best_changes(example, single_changes(record), error)):
+    if _clearly_worse(error, 0) and (better := _best_changes(example, single_changes(record), error)[0]):
         loose = f"the example is off by {error:.2g} of its size, which is taken for rounding; it fits better if you"
         return [f"{loose} {better[0]}", *record.assumptions]
+
+    # Outputs that barely depend on the input are within the tolerance for many wrong chains.
+    if record.assumptions and error > max(_TF32_ROUNDING, example.spread(record.chain.output_size) / 20):
+        loose = (
+            f"the example is off by {error:.2g} of its size, which is taken for rounding; its outputs vary too little "
+            "for so loose a match to confirm anything, so make one on a CPU, from varied inputs"
+        )
+        return [loose, *record.assumptions]
 
     # One step cannot show pooling or recurrence, and states alone cannot show what follows the recurrent layers.
     over_time = bool(record.chain.directions) or record.chain.pooled or record.chain.max_position is not None
@@ -122,12 +141,16 @@ def _left_open(record: Record, example: Example, error: float) -> list[str]:
     return list(dict.fromkeys([*still_open, *(() if telling else record.guesses)]))
 
 
-def _best_changes(example: Example, variations: Iterable[Variation], to_beat: float = float("inf")) -> list[str]:
+def _best_changes(
+    example: Example, variations: Iterable[Variation], to_beat: float = float("inf")
+) -> tuple[list[str], float]:
+    """Those that match and are clearly better than `to_beat`, and the least error."""
     fits = [(found.error, variation.change) for variation, found in _trials(example, variations) if found.matches]
     best = min((error for error, _ in fits), default=to_beat)
     if not _clearly_worse(to_beat, best):
-        return []
-    return list(dict.fromkeys(change for error, change in fits if not _clearly_worse(error, best)))
+        return [], best
+    ranked = sorted(fits, key=lambda fit: max(fit[0], _ROUNDING))  # among exact fits, the likeliest stays first
+    return list(dict.fromkeys(change for error, change in ranked if not _clearly_worse(error, best))), best
 
 
 def _clearly_worse(error: float, other: float) -> bool:

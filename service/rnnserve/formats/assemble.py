@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 from rnnserve.errors import LoadError
 from rnnserve.formats.entries import is_stored
@@ -10,7 +11,7 @@ from rnnserve.formats.messages import blaming
 from rnnserve.formats.source import Built, LayerSpec, Source
 from rnnserve.formats.weightless import build_weightless
 from rnnserve.model.chain import Chain
-from rnnserve.model.layers import Layer
+from rnnserve.model.layers import Layer, Recurrent
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,20 @@ def join(pieces: Sequence[Piece]) -> Chain:
         # One entry can be a stack, so the chain's numbers are not those of the entries.
         names = [piece.label if piece.spec else layer.kind for piece in pieces for layer in piece.built.layers]
         numbered = ", ".join(f"{number} {name}" for number, name in enumerate(names, 1))
-        raise LoadError(f"{error}. The layers are: {numbered}") from None
+        raise LoadError(f"{error}. The layers are: {numbered}{_directions_hint(layers_of(pieces))}") from None
+
+
+def _directions_hint(layers: Sequence[Layer]) -> str:
+    """Where no order could help, since the next layer is as wide as one direction of a bidirectional one."""
+    sized = [layer for layer in layers if layer.input_size]
+    for layer, following in pairwise(sized):
+        is_bidirectional = isinstance(layer, Recurrent) and len(layer.directions) == 2
+        if is_bidirectional and layer.output_size == 2 * (following.input_size or 0):
+            return (
+                ". A manifest joins both directions; if the model adds them, or takes one as h_n[-1] does, "
+                "export it to ONNX and serve that"
+            )
+    return ""
 
 
 def unused_tensors(source: Source, manifest: Manifest) -> tuple[str, ...]:

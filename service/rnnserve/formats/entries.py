@@ -81,6 +81,8 @@ def parse_entry(entry: object) -> LayerSpec:
     for key in entry:
         if key in known:
             continue
+        if not _KEYS[layer_type]:
+            raise LoadError(f"a {layer_type} takes no `{key}`, nor any other setting; remove it")
         if key in _READ_BY_KEY:
             raise LoadError(f"a {layer_type} takes no `{key}`; remove it. Its keys are {', '.join(known)}")
         raise unknown("key", key, known)

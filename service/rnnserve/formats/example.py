@@ -52,8 +52,15 @@ class Example:
             found += [self._difference(*pair, scale) for pair in pairs]
         return max(found, key=lambda difference: (not difference.matches, difference.error))
 
+    def spread(self, width: int) -> float:
+        """The most that one output varies across steps and sequences, as a fraction of the largest."""
+        if not self.outputs:
+            return 0.0
+        rows = np.concatenate([output.reshape(-1, width) for output in self.outputs])
+        return float(np.ptp(rows, axis=0).max() / (np.abs(rows).max() or 1.0))
+
     def _difference(self, what: str, actual: Values, expected: Values, scale: float) -> Difference:
-        if actual.squeeze().shape != expected.squeeze().shape:  # models often squeeze their one output
+        if not _shapes_agree(actual, expected):
             shapes = f"has shape {list(actual.shape)}, where the example has {list(expected.shape)}"
             return Difference(False, np.inf, f"{what} {shapes}")
         errors = np.abs(actual - expected.reshape(actual.shape))
@@ -81,6 +88,13 @@ class Example:
                 for layer, expected in enumerate(vectors):
                     what = f"the final {name}[{layer}] of sequence {index}"
                     yield what, np.asarray(actual[layer], np.float64), expected
+
+
+def _shapes_agree(actual: Values, expected: Values) -> bool:
+    """Models often squeeze their one output, or give a step's features several axes."""
+    steps = actual.shape[:-1]
+    regrouped = expected.size == actual.size and expected.shape[: len(steps)] == steps
+    return regrouped or actual.squeeze().shape == expected.squeeze().shape
 
 
 def read_example(path: Path, atol: float, rtol: float) -> Example:

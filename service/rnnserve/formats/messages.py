@@ -32,6 +32,11 @@ def unknown(what: str, word: str, known: Collection[str]) -> LoadError:
     return LoadError(f"unknown {what} {word[:80]!r}; {hint} one of {', '.join(known)}")
 
 
+def only_module(kind: str) -> str:
+    """The contents of a file whose one module has no prefix."""
+    return f'it holds one {kind}, with no prefix: write {{ type = "{kind}" }}'
+
+
 def listed(names: Sequence[str], most: int = 12) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more

@@ -9,7 +9,7 @@ from typing import Any
 from rnnserve.errors import LoadError
 from rnnserve.formats.assemble import Piece, build_pieces, layers_of
 from rnnserve.formats.draft import entry_text
-from rnnserve.formats.entries import FUNCTION_TYPES, POOLING_TYPES, is_stored
+from rnnserve.formats.entries import FUNCTION_TYPES, POOLING_TYPES, RECURRENT_TYPES, is_stored
 from rnnserve.formats.loader import Record, open_weights
 from rnnserve.formats.messages import blaming
 from rnnserve.formats.source import Assumption, LayerSpec
@@ -54,20 +54,24 @@ def single_changes(record: Record) -> Iterator[Variation]:
 
 
 def usual_heads(record: Record) -> Iterator[Variation]:
-    """What a draft most often lacks: one function between each pair of linears, and perhaps another at the end."""
-    pieces = record.pieces
+    """What a draft most often has wrong at once: the pooling, one function between all its linears, and the ending."""
+    for change, pieces in [("", record.pieces), *_other_pooling(record.pieces, after_recurrent=True)]:
+        yield from _valid((f"{change}, then {more}" if change else more, edited) for more, edited in _heads(pieces))
+
+
+def _heads(pieces: Sequence[Piece]) -> Iterator[Edit]:
     gaps = [at for at, pair in enumerate(pairwise(pieces), 1) if _type(pair[0]) == _type(pair[1]) == "linear"]
-    edits = []
-    for function, ending in product(_HIDDEN_FUNCTIONS, [None, *_ENDINGS]) if gaps else ():
-        edited = list(pieces)
-        for at in reversed(gaps):
-            edited.insert(at, _piece(function))
-        change = f"add {entry_text(function)} after {' and after '.join(pieces[at - 1].label for at in gaps)}"
+    for function, ending in product(_HIDDEN_FUNCTIONS if gaps else [None], [None, *_ENDINGS]):
+        edited, additions = list(pieces), []
+        if function is not None:
+            for at in reversed(gaps):
+                edited.insert(at, _piece(function))
+            additions.append(f"{entry_text(function)} after {' and after '.join(pieces[at - 1].label for at in gaps)}")
         if ending is not None:
             edited.append(_piece(ending))
-            change += f", and {entry_text(ending)} at the end"
-        edits.append((change, edited))
-    return _valid(edits)
+            additions.append(f"{entry_text(ending)} at the end")
+        if additions:
+            yield f"add {', and '.join(additions)}", edited
 
 
 def _valid(edits: Iterable[Edit]) -> Iterator[Variation]:
@@ -95,13 +99,17 @@ def _with_setting(record: Record, index: int, setting: str, values: Sequence[Any
             yield f"change entry {index + 1} to {entry_text(spec)}", pieces
 
 
-def _other_pooling(pieces: Sequence[Piece]) -> Iterator[Edit]:
+def _other_pooling(pieces: Sequence[Piece], after_recurrent: bool = False) -> Iterator[Edit]:
     current = next((piece for piece in pieces if _type(piece) in POOLING_TYPES), None)
     rest = [piece for piece in pieces if piece is not current]
     if current is not None:
         yield f"remove the pooling, {current.label}", rest
     for method, at in product(POOLING_TYPES, range(1, len(rest) + 1)):
         if _repeats_last(method, rest[at - 1], at == 1):
+            continue
+        if after_recurrent and _type(rest[at - 1]) not in RECURRENT_TYPES:
+            continue
+        if current is not None and _type(current) == method and pieces[at] is current:
             continue
         added = f"{entry_text(LayerSpec(method))} after {rest[at - 1].label}"
         change = f"add {added}" if current is None else f"pool with {added}, in place of {current.label}"

@@ -86,7 +86,7 @@ def test_carry_state_runs_the_old_gru_as_a_later_burn_would(tmp_path):
         ("0.21/gru.mpk", [GRU | {"gate_activation": "relu"}], "the file says Sigmoid"),
         ("0.21/gru.mpk", [GRU | {"alpha": 0.5}], "no use for alpha"),
         ("0.21/gru.mpk", [GRU | {"layout": "col"}], "the file shows otherwise"),
-        ("0.21/gru.mpk", [{"type": "lstm"}], 'holds gru ""'),
+        ("0.21/gru.mpk", [{"type": "lstm"}], "it holds one gru"),
         ("0.20/lstm_configured.bin", [{"type": "lstm"}], "state clip"),
         ("0.16/cfc_pure.mpk", [{"type": "cfc", "mode": "default"}], "tensors of pure mode"),
         ("0.16/cfc_layer.mpk", [{"type": "cfc", "mode": "no_gate"}], "always in default mode"),
@@ -183,3 +183,17 @@ def test_the_content_decides_the_container(name, saved_as, tmp_path):
     case = CASES[f"0.21/{name}"]
     write_manifest(tmp_path, shutil.copyfile(case.path, tmp_path / saved_as), case.layers)
     case.check(reference_model(read_model(tmp_path).chain))
+
+
+@pytest.mark.parametrize(
+    ("name", "layers", "cause"),
+    [
+        ("0.21/gru.bin", [{"type": "lstm"}], 'its bytes fit type = "gru"'),
+        ("0.21/lstm.bin", [GRU], 'its bytes fit type = "lstm"'),
+        ("0.21/gru.bin", [GRU, {"type": "linear"}], "no more modules"),
+        ("0.21/gru.mpk", [GRU | {"from": "gru"}], 'one gru, with no prefix: write { type = "gru" }'),
+    ],
+)
+def test_a_wrong_entry_is_told_what_fits(name, layers, cause, tmp_path):
+    with pytest.raises(LoadError, match=cause):
+        read(tmp_path, name, *layers)

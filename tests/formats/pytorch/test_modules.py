@@ -203,3 +203,37 @@ def test_unusable_values_are_named(weight, cause, tmp_path):
     save_file({"fc.weight": weight}, tmp_path / "bad.safetensors")
     with pytest.raises(LoadError, match=f'"fc.weight" holds.*{cause}'):
         read_model(tmp_path / "bad.safetensors")
+
+
+def test_a_losss_class_weights_do_not_stop_a_draft(source_with):
+    source = source_with(GRU | {"criterion.weight": (3,)})
+    assert [module.prefix for module in source.modules()] == ["gru"]
+    source.build(LayerSpec("gru"))
+    assert source.finish() == ["criterion.weight"]
+
+
+@pytest.mark.parametrize("prefixes", [(None, None), ("fc", None), (None, "fc")])
+def test_a_module_is_not_used_twice_by_accident(prefixes, source_with):
+    source = source_with(GRU | {"fc.weight": (3, 3), "fc.bias": (3,)})
+    source.build(LayerSpec("linear", prefixes[0]))
+    with pytest.raises(LoadError, match='an earlier entry took "fc"'):
+        source.build(LayerSpec("linear", prefixes[1]))
+
+
+def test_a_module_that_both_entries_name_runs_twice(source_with):
+    source = source_with(GRU | {"fc.weight": (3, 3), "fc.bias": (3,)})
+    assert [source.build(LayerSpec("linear", "fc")).layers[0].kind for _ in range(2)] == ["linear", "linear"]
+
+
+def test_tied_weights_that_safetensors_stored_once(tmp_path, rng):
+    table = rng.normal(size=(5, 3)).astype(np.float32)
+    tensors = {"decoder.weight": table, "decoder.bias": np.zeros(5, np.float32)}
+    save_file(tensors, tmp_path / "tied.safetensors", {"encoder.weight": "decoder.weight", "format": "pt"})
+    (embedding,) = open_source(tmp_path / "tied.safetensors").build(LayerSpec("embedding", "encoder")).layers
+    np.testing.assert_array_equal(embedding.table, table)
+
+
+def test_a_prefix_for_a_file_that_has_none(source_with):
+    source = source_with({key.removeprefix("gru."): shape for key, shape in GRU.items()})
+    with pytest.raises(LoadError, match=r'one gru, with no prefix: write { type = "gru" }'):
+        source.build(LayerSpec("gru", "gru"))

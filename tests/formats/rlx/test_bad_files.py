@@ -67,6 +67,7 @@ def test_a_wrong_field_is_named(fields, cause, tmp_path):
     ("keys", "cause"),
     [
         ({"version": 2}, "upgrade rnnserve"),
+        ({"version": "1"}, "`version` is '1'"),
         ({"version": True}, "`version` is"),
         ({"arenas": []}, "did you mean 'arena'"),
         ({"params": []}, "1 to 256"),

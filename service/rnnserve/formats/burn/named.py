@@ -7,7 +7,7 @@ from rnnserve.formats.burn.lowering import HOLDS_NOTHING, lower
 from rnnserve.formats.burn.record import Node, Record, Tensor
 from rnnserve.formats.burn.survey import REFUSALS, modules_under, parameters_under, tensors_under
 from rnnserve.formats.entries import RECURRENT_TYPES
-from rnnserve.formats.messages import listed
+from rnnserve.formats.messages import listed, only_module
 from rnnserve.formats.source import Assumption, Built, LayerSpec, Module, Source
 from rnnserve.model.layers import PositionalEncoding, Recurrent
 
@@ -65,14 +65,16 @@ class NamedSource(Source):
         return kind == wanted or (lone_matrix and {kind, wanted} == {"linear", "embedding"})
 
     def _contents(self) -> str:
-        return listed([f'{kind} "{node.path}"' for node, kind in self._modules]) or "no module"
+        if len(self._modules) == 1 and not self._modules[0][0].path:
+            return only_module(self._modules[0][1])
+        return "it holds " + (listed([f'{kind} "{node.path}"' for node, kind in self._modules]) or "no module")
 
     def _next_of_type(self, spec: LayerSpec) -> tuple[list[Node], tuple[Assumption, ...]]:
         free = [
             node for node, kind in self._modules if node.path not in self._taken and self._fits(node, kind, spec.type)
         ]
         if not free:
-            raise LoadError(f"there is no {spec.type} left for this entry; the file holds {self._contents()}")
+            raise LoadError(f"there is no {spec.type} left for this entry; {self._contents()}")
         sentence = f'a {spec.type} with no `from` is taken to be "{free[0].path}", the next in the file; state `from`'
         return free[:1], (Assumption(sentence),) * (len(free) > 1)
 
@@ -85,7 +87,7 @@ class NamedSource(Source):
             if holder is not None and isinstance(holder.fields.get(name), dict):
                 under = list(modules_under(holder.child(name), self.record.dotted))
         if not under:
-            raise LoadError(f"the file has no module there; it holds {self._contents()}")
+            raise LoadError(f"the file has no module there; {self._contents()}")
         if all(self._fits(node, kind, spec.type) for node, kind in under):
             if len(under) == 1:
                 return [under[0][0]]

@@ -47,12 +47,14 @@ class NamelessSource(Source):
         if spec.settings.keys() & {"initial_hidden", "initial_cell"} or spec.type == "positional_encoding":
             raise LoadError("a .bin has no names to find a lone tensor by; save it with NamedMpkFileRecorder")
         filler = self._cursor.skip_filler()
-        place = f"byte {self._cursor.at}"
+        start = self._cursor.at
         try:
             fields = self._module(spec, filler)
         except MismatchError as error:
-            raise LoadError(f"what comes next is not a {spec.type}: {error}. {_ORDER_ADVICE}") from None
-        built = lower(spec, [Node("", fields)], self._record, f"the {spec.type} at {place}")
+            self._cursor.at = start
+            cause = self._what_fits(spec, filler) or error
+            raise LoadError(f"what comes next is not a {spec.type}: {cause}. {_ORDER_ADVICE}") from None
+        built = lower(spec, [Node("", fields)], self._record, f"the {spec.type} at byte {start}")
         if not spec.prefix:
             return built
         sentence = "a .bin has no names, so `layers` is taken to be in the order of the struct's fields; remove `from`"
@@ -62,6 +64,18 @@ class NamelessSource(Source):
         if shapes := self._remaining_shapes():
             raise LoadError(f"the layers end before the file does, at tensors of {listed(shapes)}. {_ORDER_ADVICE}")
         return []
+
+    def _what_fits(self, spec: LayerSpec, filler: bytes) -> str | None:
+        """None where the file, and not the entry, may be at fault."""
+        if self._cursor.at_end:
+            return "the file ends there, so it has no more modules, or is cut short"
+        with suppress(LoadError):
+            module = self._guess(filler, is_first=False)
+            self._remaining_shapes()  # raises if the file is cut short
+            # The start of any damaged cell looks like a linear layer.
+            if module.refusal is None and module.type not in (spec.type, "linear"):
+                return f'its bytes fit type = "{module.type}"'
+        return None
 
     def _guess(self, filler: bytes, is_first: bool) -> Module:
         cursor, start = self._cursor, self._cursor.at

@@ -19,7 +19,10 @@ def read(path: Path) -> Source:
         head = file.read(16)
     saved: object
     if is_safetensors(head):
-        arrays, _ = read_safetensors(path)
+        arrays, metadata = read_safetensors(path)
+        # safetensors' save_model stores tied weights once, and notes each other name with the one that it kept.
+        tied = {name: arrays[kept] for name, kept in metadata.items() if kept in arrays and name.endswith(".weight")}
+        arrays |= {name: array for name, array in tied.items() if name not in arrays}
         tool, saved = "PyTorch safetensors file", {name: Tensor.of(array) for name, array in arrays.items()}
     else:
         tool, saved = "PyTorch checkpoint", read_checkpoint(path.read_bytes())

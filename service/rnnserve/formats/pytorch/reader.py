@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from rnnserve.errors import LoadError
+from rnnserve.formats.messages import only_module
 from rnnserve.formats.pytorch import feedforward
 from rnnserve.formats.pytorch.ncps import build_cfc
 from rnnserve.formats.pytorch.recurrent import build_gated
@@ -19,12 +20,14 @@ class PytorchSource(Source):
         self._weights = weights
         self._found = survey(weights)
         self._listed = [found for found in self._found if found.listed]
+        self._first_entries: dict[Found, LayerSpec] = {}
 
     def modules(self) -> list[Module]:
         return [found.module(self._weights) for found in self._listed]
 
     def build(self, spec: LayerSpec) -> Built:
         found = self._only(spec.type) if spec.prefix is None else self._named(spec.type, spec.prefix)
+        self._check_reuse(spec, found)
         settings = Settings(spec, found.prefix)
         layers = self._layers(spec.type, found, settings)
         settings.refuse_unread()
@@ -32,6 +35,16 @@ class PytorchSource(Source):
 
     def finish(self) -> list[str]:
         return self._weights.unused()
+
+    def _check_reuse(self, spec: LayerSpec, found: Found) -> None:
+        """A module may run twice, but only where both entries name it."""
+        first = self._first_entries.get(found)
+        if first is not None and None in (first.prefix, spec.prefix):
+            raise LoadError(
+                f'an earlier entry took "{found.prefix}", and the file has no other {spec.type}; '
+                f'remove one entry, or if that module really runs twice, give both from = "{found.prefix}"'
+            )
+        self._first_entries[found] = spec
 
     def _layers(self, kind: str, found: Found, settings: Settings) -> Sequence[Layer]:
         prefix, weights = found.prefix, self._weights
@@ -84,5 +97,7 @@ class PytorchSource(Source):
 
     def _contents(self) -> str:
         known = self._listed or self._found
+        if len(known) == 1 and not known[0].prefix:
+            return only_module(known[0].type)
         shown = ", ".join(f'"{found.prefix}" ({found.type})' for found in known[:40])
         return f"it holds {shown}" + (", and more" if len(known) > 40 else "")

@@ -16,6 +16,7 @@ _REPARAMETRIZED = re.compile(r"(weight|bias)\w*_(orig|raw|g|v)|original\d*")
 _POSITIONAL_NAME = re.compile(r"(^|[._])(w?pe$|pos(ition\w*|enc\w*|emb\w*)?($|[._]))", re.IGNORECASE)
 _EMBEDDING_NAME = re.compile(r"emb|wte|lookup|token|encoder$", re.IGNORECASE)
 _STATE_NAME = re.compile(r"(^|[._])[hc]_?0$|init|state$|hidden$", re.IGNORECASE)
+_LOSS_NAME = re.compile(r"loss|criterion", re.IGNORECASE)
 _ELSEWHERE = "serve this model with a general runtime such as onnxruntime"
 _ATTENTION = f"attention looks at all steps at once, so it is not a chain of layers; {_ELSEWHERE}"
 _ATTENTION_PARTS = {"q_proj": ("k_proj", "v_proj"), "query": ("key", "value")}
@@ -108,6 +109,8 @@ def _simple(prefix: str, leaves: Leaves) -> Found | None:
 
     own = keys("weight", "bias")
     match leaves["weight"].shape, leaves["bias"].shape if "bias" in leaves else None:
+        case (_,), None if _LOSS_NAME.search(prefix):  # class weights, which are then reported as unused
+            return None
         case (size,), None:
             refusal = (
                 "a weight vector with no bias is a PReLU or an RMSNorm, which are not supported; for a PReLU with one "

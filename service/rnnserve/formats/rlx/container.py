@@ -46,7 +46,7 @@ def read_container(path: Path) -> tuple[list[RnnParams], Array, tuple[Path, ...]
     container = _json(path)
     version = container.get("version")
     if type(version) is not int or version != 1:
-        raise LoadError(f"`version` is {str(version)[:20]}, and this release reads 1; correct it, or upgrade rnnserve")
+        raise LoadError(f"`version` is {version!r:.20}, and this release reads 1; correct it, or upgrade rnnserve")
     for key in container.keys() - KEYS:
         raise unknown("key", key, KEYS)
     listed, arena = container.get("params"), container.get("arena")
@@ -92,7 +92,7 @@ def _params(entry: object) -> RnnParams:
         if name not in RnnParams._fields + _PADDING:
             raise unknown("field", name, RnnParams._fields)
         if type(value) is not int or not 0 <= value < 1 << 32:
-            raise LoadError(f"{name} is {str(value)[:20]}; expected an unsigned 32-bit integer")
+            raise LoadError(f"{name} is {value!r:.20}; expected an unsigned 32-bit integer")
         if name in _PADDING and value:
             raise LoadError(f"the padding {name} is {value}; if this is the 15-word layout, give exactly 15 words")
     if missing := [name for name in _COMMON if name not in entry]:
