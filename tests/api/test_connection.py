@@ -3,6 +3,7 @@
 import gzip
 import json
 import signal
+import zlib
 from contextlib import ExitStack
 
 import numpy as np
@@ -232,3 +233,55 @@ def test_beyond_max_connections_only_probes_are_answered(impatient):
         assert_refused(extra.reply(), 503, "overloaded", "max_connections")
         assert probe.reply().status_code == 200
     wait_for(lambda: impatient.http.post(INFER, content=body()).status_code == 200)
+
+
+def test_pipelined_requests_take_turns_with_other_connections(server):
+    """One connection advances a stream that the other reads, so its position shows the order."""
+    path, chunk = "/v1/models/gru/streams/turns", json.dumps({"steps": [STEP], "position": 0}).encode()
+    server.http.put(path).raise_for_status()
+    with connect(server) as greedy, connect(server) as other:
+        for connection in (greedy, other):
+            connection.send(b"GET /health/live HTTP/1.1\r\n\r\n")
+            connection.reply()
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            greedy.send(f"GET {path} HTTP/1.1\r\n\r\n".encode() * 100)
+            other.send(post(path, chunk))
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        positions = [greedy.reply().json()["state"]["position"] for _ in range(100)]
+    assert positions[20:] == [1] * 80
+
+
+def test_pipelined_requests_count_as_held(server):
+    with connect(server) as connection:
+        server.process.send_signal(signal.SIGSTOP)
+        try:
+            connection.send(b"GET / HTTP/1.1\r\n\r\n" * 3000)
+        finally:
+            server.process.send_signal(signal.SIGCONT)
+        refusal = next(reply for reply in (connection.reply() for _ in range(3000)) if reply.status_code != 404)
+    assert_refused(refusal, 503, "overloaded", "max_held_bytes")
+
+
+@pytest.mark.parametrize("path", ["/health/live", "/v2/health/ready", "/docs"])
+def test_a_route_that_needs_no_key_neither_keeps_nor_inflates_a_body(server, path):
+    request = post(path, b"x" * 1_900_000, "Content-Encoding: gzip").replace(b"POST", b"GET")
+    with connect(server) as first, connect(server) as second:  # more than max_held_bytes has room for
+        for part in (request[:-1], request[-1:]):
+            first.send(part)
+            second.send(part)
+        assert (first.reply().status_code, second.reply().status_code) == (200, 200)
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, zlib.compress])
+def test_a_compressed_body_of_many_pieces(server, compress):
+    noise = np.random.default_rng(0).choice(list(b" \t\r\n"), 1_500_000).astype(np.uint8).tobytes()
+    packed = compress(noise + body(3), 1)
+
+    def send(content):
+        return server.http.post(INFER, content=content, headers={"content-encoding": "gzip"})
+
+    assert position(send(packed)) == 3
+    for broken in (packed[:-1], packed[:300_000], packed + b"x", packed[:-4] + b"xxxx"):
+        assert_refused(send(broken), 400, "malformed", "compressed")

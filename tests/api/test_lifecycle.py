@@ -5,6 +5,8 @@ import shutil
 import signal
 from contextlib import contextmanager
 
+from websockets.sync.client import connect as open_websocket
+
 from tests.support.chains import assert_close
 from tests.support.raw_http import connect, post
 from tests.support.server import assert_refused, metric, serve, wait_for
@@ -111,6 +113,14 @@ def test_a_long_request_delays_no_short_one_and_ends_with_its_caller_or_the_serv
         wait_for(lambda: metric(server, "queued_requests") == 0)
         assert metric(server, "steps_total") < 200_000
 
+        with open_websocket(
+            f"ws://127.0.0.1:{server.port}/v1/models/gru/stream", proxy=None, close_timeout=0
+        ) as stream:
+            stream.send(json.dumps({"steps": STEPS * 100_000, "output_steps": "none"}))
+            stream.send(json.dumps({"steps": STEPS}))
+            assert stream.ping().wait(10) and metric(server, "queued_requests") == 1
+        wait_for(lambda: metric(server, "queued_requests") == 0)
+
         late = server.http.post(INFER, json={"sequences": [STEPS * 50_000], "output_steps": "none", "timeout_ms": 50})
         assert_refused(late, 504, "deadline_exceeded")
 
@@ -118,3 +128,32 @@ def test_a_long_request_delays_no_short_one_and_ends_with_its_caller_or_the_serv
             server.process.terminate()
             assert_refused(connection.reply(), 503, "unavailable", "shutdown_timeout_s")
         assert server.process.wait(30) == 0
+
+
+def test_shutdown_answers_work_on_replaced_weights_and_waits_for_no_reload(tmp_path):
+    save_gru(tmp_path / "gru", hidden=1024)
+    with serve(tmp_path, "--threads", 1, "--shutdown-timeout-s", 0.2) as server:
+        new = save_gru(tmp_path / "gru", seed=1)
+        save_gru(tmp_path / "slow", hidden=1024)
+        example = {"sequences": [STEPS * 200_000], "output_steps": "last", "outputs": [[0] * 1024]}
+        (tmp_path / "slow" / "example.json").write_text(json.dumps(example))
+        manifest = tmp_path / "slow" / "model.toml"
+        manifest.write_text('example = "example.json"\n' + manifest.read_text())
+        with long_request(server, 200_000) as connection:
+            server.process.send_signal(signal.SIGHUP)
+            wait_for(lambda: fingerprints(server) == {"gru": new.fingerprint})
+            server.process.terminate()
+            assert_refused(connection.reply(), 503, "unavailable", "shutdown_timeout_s")
+        assert server.process.wait(15) == 0
+        assert "slow" not in server.log()
+
+
+def test_shutdown_closes_a_connection_once_its_reply_is_read(tmp_path):
+    save_gru(tmp_path / "gru", hidden=64)
+    with serve(tmp_path, "--shutdown-timeout-s", 600) as server, connect(server) as connection:
+        connection.send(post(INFER, json.dumps({"sequences": [STEPS * 10_000]}).encode()))
+        wait_for(lambda: metric(server, "requests_total", code="ok"))
+        server.process.terminate()
+        wait_for(lambda: not is_listening(server))
+        assert len(connection.reply().json()["outputs"][0]) == 20_000
+        assert server.process.wait(15) == 0

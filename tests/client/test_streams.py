@@ -131,3 +131,8 @@ def test_streams_outlive_a_killed_replica(zoo, local, rng):
         for steps, (outputs, state) in zip(sequences, pool.map(feed, sequences), strict=True):
             assert_equals_whole(local["stack"], steps, outputs, state)
     assert len(relay.arrivals) > 4 * 23  # so some were retries
+
+
+def test_an_id_that_is_not_unicode_is_refused_rather_than_merged_with_others(client):
+    with pytest.raises(rnnserve.InputError, match="Unicode"):
+        client.stream("gru", "sensor-\udc80")

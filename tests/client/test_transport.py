@@ -1,5 +1,6 @@
 """Retries, errors that are not the server's, the API key and TLS."""
 
+import asyncio
 import shutil
 import socket
 import ssl
@@ -11,7 +12,7 @@ import pytest
 
 import rnnserve
 from tests.client.relay import CUT_REPLY, LOSE_REPLY
-from tests.support.server import serve
+from tests.support.server import metric, serve, wait_for
 
 STEPS = [[[0.1, 0.2, 0.3]]]
 OVERLOADED = b'{"error": "the queue is full", "code": "overloaded"}'
@@ -99,3 +100,17 @@ def test_a_private_authority_and_a_key(connect, guarded, monkeypatch):
     monkeypatch.setenv("RNNSERVE_API_KEY", "s3cret\n")
     assert outcome(ca=ssl.create_default_context(cafile=cert)) == 1
     assert outcome(ca=str(cert), api_key="wrong") == outcome(ca=cert, api_key="") == "unauthorized"
+
+
+def test_concurrent_calls_share_a_bounded_set_of_connections_which_close_ends(server):
+    before = metric(server, "connections")
+
+    async def crowd():
+        async with rnnserve.AsyncClient(server.url) as client:
+            await asyncio.gather(*(client.run("gru", STEPS) for _ in range(150)))
+            assert 1 < metric(server, "connections") - before <= 100
+        wait_for(lambda: metric(server, "connections") <= before)
+        with pytest.raises(RuntimeError, match="closed"):
+            await client.run("gru", STEPS)
+
+    asyncio.run(crowd())

@@ -16,14 +16,17 @@ import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
+from rnnserve.api.access import PROBES
 from rnnserve.api.exchange import Exchange, Reply
 from rnnserve.api.gateway import Gateway, body_too_large
+from rnnserve.api.transports import is_tls, write_large
 from rnnserve.errors import Error, InputError
 
 MAX_HEAD_BYTES = 64 << 10
 _JOINED_BYTES = 32 << 10  # a body up to this size is copied to its head, to save a buffer
 _SKIPPED_BYTES = 64 << 10  # a refused body up to this size is read past, to keep the connection
-_BRIEF_SECONDS = 2.0  # for a client to read a refusal, and for one beyond max_connections to ask
+_PIPELINED_BYTES = 2 << 10  # held for a request that waits behind another, however few bytes it came in
+_BRIEF_SECONDS = 2.0  # for a client to read a refusal, to answer a TLS close, or to ask beyond max_connections
 _STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
@@ -51,7 +54,7 @@ class Connection(asyncio.Protocol):
         self._writable: asyncio.Future[None] | None = None
         self._last_request = False  # close once all that has begun to arrive is answered
         self._unread = False  # the client may still be sending something that was refused
-        self._over_capacity = False
+        self._over_capacity = self._stopping = False
         self._read_deadline = self._write_deadline = inf
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -70,10 +73,11 @@ class Connection(asyncio.Protocol):
 
     def shutdown(self) -> None:
         """uvicorn calls this as it stops."""
-        if self._exchanges or self._receiving:
-            self._service.draining = True
-        else:
+        self._stopping = self._service.draining = True
+        if not self._exchanges and not self._receiving:
             self._transport.close()
+            if is_tls(self._transport):  # it would wait for an answer, which an idle client never gives
+                self._loop.call_later(_BRIEF_SECONDS, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
         while data and not self._last_request:
@@ -128,7 +132,9 @@ class Connection(asyncio.Protocol):
             if length > _SKIPPED_BYTES or {b"transfer-encoding", b"expect", b"upgrade"} & headers.keys():
                 raise
             exchange.refusal = error
-        if b"expect" in headers and not self._exchanges:
+        if self._exchanges:
+            exchange.hold(_PIPELINED_BYTES)
+        elif b"expect" in headers:
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
@@ -138,8 +144,10 @@ class Connection(asyncio.Protocol):
             self._body_bytes += len(body)
             if self._body_bytes > self._settings.max_body_bytes:
                 raise body_too_large(self._settings, f"at least {self._body_bytes}")
-            exchange.hold(len(body) + 64)  # with the object's own size, or one-byte chunks would cost 40 times more
-            self._parts.append(body)
+            # Other routes read no body, and some are open without the API key.
+            if exchange.path.startswith("/v") and exchange.path not in PROBES:
+                exchange.hold(len(body) + 64)  # with the object's own size, or one-byte chunks would cost 40 times more
+                self._parts.append(body)
 
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade() or self._last_request:
@@ -188,12 +196,16 @@ class Connection(asyncio.Protocol):
                 exchanges.popleft().release()
             if closing:
                 self._last_request = True
+            elif exchanges:
+                await asyncio.sleep(0)  # a client that never waits must still take turns
         self._task = None
         if transport.is_closing():
             return
         transport.resume_reading()
         if closing:
             self._close()
+        elif self._stopping:
+            self.shutdown()
         elif not self._receiving:
             self._await_request()
 
@@ -209,7 +221,7 @@ class Connection(asyncio.Protocol):
         elif len(body) <= _JOINED_BYTES:
             self._transport.write(b"".join([*lines, body]))
         else:
-            self._transport.writelines((b"".join(lines), body))
+            write_large(self._transport, b"".join(lines), body)
 
     def _close(self) -> None:
         # Closing with input unread resets the connection, which could take the reply with it.

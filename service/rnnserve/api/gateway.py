@@ -24,6 +24,8 @@ from rnnserve.serving.settings import Settings
 logger = logging.getLogger("rnnserve")
 
 _CLIENT_ID = re.compile(rb"[\w.:=+/-]{1,128}")
+_INLINE_INFLATED_BYTES = 64 << 10  # well under a millisecond
+_COMPRESSED_PIECE_BYTES, _INFLATED_PIECE_BYTES = 256 << 10, 1 << 20
 
 
 class Gateway:
@@ -96,8 +98,7 @@ class Gateway:
             return
         if encoding not in ("gzip", "x-gzip", "deflate"):
             raise InputError(f"Content-Encoding is {encoding[:40]!r}; expected gzip or deflate", code="malformed")
-        exchange.body = await self.service.off_loop(_inflate, exchange.body, self.service.settings)
-        exchange.hold(len(exchange.body))
+        exchange.body = await _inflate(exchange)
 
     async def _ask_app(self, exchange: Exchange) -> Reply:
         reply, parts = Reply(), []
@@ -133,14 +134,32 @@ def body_too_large(settings: Settings, size: str) -> InputError:
     return too_large(f"the body has {size} bytes", settings, "max_body_bytes", "send it in parts")
 
 
-def _inflate(body: bytes, settings: Settings) -> bytes:
+async def _inflate(exchange: Exchange) -> bytes:
+    """In pieces, so that each counts against the limits as it is made, and other requests get the threads between."""
+    service, body = exchange.service, exchange.body
     inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # takes a gzip or a zlib header
-    try:
-        inflated = inflater.decompress(body, settings.max_body_bytes + 1)
-    except zlib.error as error:
-        raise InputError(f"the body cannot be decompressed: {error}", code="malformed") from None
-    if len(inflated) > settings.max_body_bytes:
-        raise body_too_large(settings, f"at least {len(inflated)} decompressed")
-    if not inflater.eof or inflater.unused_data:
+    pieces: list[bytes] = []
+    fed = size = 0
+    while not inflater.eof:
+        if exchange.gone:
+            raise Error("the caller has gone", code="disconnected")
+        if not (data := inflater.unconsumed_tail):
+            data = body[fed : fed + _COMPRESSED_PIECE_BYTES]
+            fed += len(data)
+        try:
+            if pieces:
+                piece = await service.off_loop(inflater.decompress, data, _INFLATED_PIECE_BYTES)
+            else:
+                piece = inflater.decompress(data, _INLINE_INFLATED_BYTES)
+        except zlib.error as error:
+            raise InputError(f"the body cannot be decompressed: {error}", code="malformed") from None
+        if not data and not piece:
+            break
+        size += len(piece)
+        if size > service.settings.max_body_bytes:
+            raise body_too_large(service.settings, f"at least {size} decompressed")
+        exchange.hold(len(piece))
+        pieces.append(piece)
+    if not inflater.eof or inflater.unused_data or fed < len(body):
         raise InputError("the compressed body is cut short, or has bytes after its end", code="malformed")
-    return inflated
+    return await service.sized(size, b"".join, pieces)

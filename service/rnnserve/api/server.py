@@ -112,8 +112,8 @@ class _Server(uvicorn.Server):
                 self.should_exit = True
                 await asyncio.Future()  # shutdown() cancels this once all is answered
         self.should_exit = True
-        for served in service.registry.models.values():
-            served.batcher.fail_all("the server stopped before this request finished (shutdown_timeout_s); retry")
+        for batcher in service.registry.batchers:
+            batcher.fail_all("the server stopped before this request finished (shutdown_timeout_s); retry")
         await asyncio.sleep(_FAREWELL_SECONDS)
         self.force_exit = True
 

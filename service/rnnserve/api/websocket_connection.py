@@ -22,12 +22,14 @@ from websockets.server import ServerProtocol
 
 from rnnserve.api.exchange import Headers
 from rnnserve.api.gateway import Gateway
+from rnnserve.api.transports import write_large
 from rnnserve.api.websocket import Handshake, answer_message
 from rnnserve.errors import Error, InputError
 from rnnserve.serving.limits import Caller
 
 _BACKLOG_BYTES = 64 << 10  # read ahead of the message being answered; past this, TCP holds the client back
 _SLICE_BYTES = 4 << 10  # parsed at a time, since that many tiny frames take a few milliseconds
+_FRAMES_AHEAD = 64  # parsed beyond the message being answered, in search of pings
 _FREE_BYTES = 16 << 10  # a message up to this size is read even when the budget is spent, so as to be refused by name
 _PING_SECONDS = 20  # keeps proxies from closing a quiet connection, and lets TCP find a dead one
 _LINGER_SECONDS = 2  # closing with input unread resets the connection, which could take the last replies with it
@@ -60,6 +62,7 @@ class WebSocketConnection(asyncio.Protocol):
         self._heard_at = self._pinged_at = monotonic()
         self._read_deadline = self._write_deadline = inf
         self._waiting = False  # for the client
+        self._answering = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
@@ -136,7 +139,7 @@ class WebSocketConnection(asyncio.Protocol):
         closing.add_done_callback(lambda _: self.shutdown())
         try:
             while True:
-                await self._send(Opcode.TEXT, await answer_message(self._socket, await self._next_message()))
+                await self._send(Opcode.TEXT, await self._answer(await self._next_message()))
                 self._socket.release()
                 self._incoming.release()
         except _Closing as closed:
@@ -145,6 +148,12 @@ class WebSocketConnection(asyncio.Protocol):
         finally:
             closing.cancel()
             self._service.websockets -= 1
+
+    async def _answer(self, message: bytes | None) -> bytes:
+        self._answering = True
+        reply = await answer_message(self._socket, message)
+        self._answering = False
+        return reply
 
     async def _next_message(self) -> bytes | None:
         """None for a binary one."""
@@ -171,10 +180,7 @@ class WebSocketConnection(asyncio.Protocol):
             if parser.parser_exc is not None:
                 raise self._explain_failure()
             if backlog:
-                parser.receive_data(bytes(backlog[:_SLICE_BYTES]))
-                del backlog[:_SLICE_BYTES]
-                self._frames.extend(cast(list[Frame], parser.events_received()))
-                parser.data_to_send()  # its own pongs and closes would jump the queue of replies
+                self._parse_slice()
             elif self._stop is not None:
                 raise self._stop
             else:
@@ -182,6 +188,22 @@ class WebSocketConnection(asyncio.Protocol):
         if self._socket.gone:
             raise _Closing(CloseCode.GOING_AWAY)
         return self._frames.popleft()
+
+    def _parse_slice(self) -> None:
+        self._parser.receive_data(bytes(self._backlog[:_SLICE_BYTES]))
+        del self._backlog[:_SLICE_BYTES]
+        self._frames.extend(cast(list[Frame], self._parser.events_received()))
+        self._parser.data_to_send()  # its own pongs and closes would jump the queue of replies
+
+    def _answer_pings(self) -> None:
+        """While a chunk runs or waits its turn: clients hang up when a pong is late."""
+        if self._backlog and len(self._frames) < _FRAMES_AHEAD and self._parser.parser_exc is None:
+            self._parse_slice()
+        if len(self._backlog) <= _BACKLOG_BYTES:
+            self._transport.resume_reading()  # a large message paused it; this also shows when the client has gone
+        for ping in [frame for frame in self._frames if frame.opcode is Opcode.PING]:
+            self._frames.remove(ping)
+            self._write(Frame(Opcode.PONG, ping.data).serialize(mask=False))
 
     async def _wait_for_bytes(self, partial_bytes: int) -> None:
         self._hold(partial_bytes)
@@ -216,8 +238,12 @@ class WebSocketConnection(asyncio.Protocol):
         await self._writable.wait()
 
     def _write(self, data: bytes) -> None:
-        if not self._transport.is_closing():
+        if self._transport.is_closing():
+            return
+        if len(data) <= _FREE_BYTES:
             self._transport.write(data)
+        else:
+            write_large(self._transport, b"", data)
 
     def _end(self, code: int, reason: str) -> None:
         self._stop = self._stop or _Closing(code, reason)
@@ -241,7 +267,8 @@ class WebSocketConnection(asyncio.Protocol):
         if now > self._write_deadline:
             self._transport.abort()
         elif not self._waiting:
-            return
+            if self._answering:
+                self._answer_pings()
         elif now > self._read_deadline:
             reason = f"a message took more than {settings.transfer_timeout_s:g} s to send (transfer_timeout_s)"
             self._end(CloseCode.POLICY_VIOLATION, reason)

@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import suppress
+from http.cookiejar import CookieJar
 from typing import Any, Self, TypeVar
 from uuid import uuid4
 
@@ -9,7 +10,7 @@ import httpx
 from numpy.typing import ArrayLike
 
 from rnnserve.client import calls
-from rnnserve.client.transport import RETRIES, TIMEOUT_S, Attempts, Call, Trust, http_options
+from rnnserve.client.transport import CONNECTIONS, RETRIES, TIMEOUT_S, Attempts, Call, Trust, http_options
 from rnnserve.errors import Error, NotFoundError
 from rnnserve.model.request import States, Timespans
 from rnnserve.model.result import Result
@@ -33,7 +34,11 @@ class AsyncClient:
         retries: int = RETRIES,
         timeout_s: float | None = TIMEOUT_S,
     ) -> None:
-        self._http = httpx.AsyncClient(**http_options(url, api_key, ca, timeout_s))
+        # An httpx client for each connection: one shared pool walks all its connections several times a request.
+        self._options: dict[str, Any] = http_options(url, api_key, ca, timeout_s) | {"cookies": CookieJar()}
+        self._http = httpx.AsyncClient(**self._options)
+        self._all, self._idle = [self._http], [self._http]
+        self._slots = asyncio.Semaphore(CONNECTIONS)
         self._retries = retries
 
     async def run(
@@ -73,7 +78,8 @@ class AsyncClient:
 
     async def close(self) -> None:
         """Close the connections. Streams stay open on the server."""
-        await self._http.aclose()
+        for http in self._all:
+            await http.aclose()
 
     async def __aenter__(self) -> Self:
         return self
@@ -85,7 +91,7 @@ class AsyncClient:
         attempts = Attempts(self._http, call, self._retries)
         while True:
             try:
-                response = await self._http.send(attempts.request)
+                response = await self._send(attempts.request)
             except httpx.RequestError as failure:
                 pause = attempts.pause_after(failure)
             else:
@@ -93,6 +99,19 @@ class AsyncClient:
                     return attempts.read(response)
                 pause = attempts.pause_after(response)
             await asyncio.sleep(pause)
+
+    async def _send(self, request: httpx.Request) -> httpx.Response:
+        async with self._slots:
+            if self._http.is_closed:
+                raise RuntimeError("the client has been closed")
+            if not self._idle:
+                self._all.append(httpx.AsyncClient(**self._options))
+                self._idle.append(self._all[-1])
+            http = self._idle.pop()
+            try:
+                return await http.send(request)
+            finally:
+                self._idle.append(http)
 
 
 class AsyncStream:

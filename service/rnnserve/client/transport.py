@@ -19,6 +19,7 @@ T = TypeVar("T")
 Trust = str | os.PathLike[str] | ssl.SSLContext
 
 RETRIES = 5
+CONNECTIONS = 100
 TIMEOUT_S = 70.0  # above the server's default deadline, so that its answer comes first
 _CONNECT_SECONDS = 5.0
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
@@ -57,7 +58,10 @@ def segment(name: str) -> str:
     """A name or an id as one part of a path."""
     if not isinstance(name, str) or not name or "/" in name:
         raise InputError(f"{name!r} cannot name a model or a stream; expected text with no '/'")
-    return quote(name, safe="", errors="replace") if name.strip(".") else "%2E" * len(name)
+    try:
+        return quote(name, safe="") if name.strip(".") else "%2E" * len(name)
+    except UnicodeError:  # replacing the letters at fault would merge different ids
+        raise InputError(f"{name!r} cannot name a model or a stream; it is not valid Unicode") from None
 
 
 def http_options(url: str, api_key: str | None, ca: Trust | None, timeout_s: float | None) -> dict[str, Any]:
@@ -74,9 +78,9 @@ def http_options(url: str, api_key: str | None, ca: Trust | None, timeout_s: flo
     return {
         "base_url": address,
         "headers": {"authorization": f"Bearer {key}"} if key else {},
-        "verify": True if ca is None else _trusting(ca),
+        "verify": httpx.create_ssl_context() if ca is None else _trusting(ca),
         "timeout": _timeout(timeout_s),
-        "limits": httpx.Limits(max_connections=100, max_keepalive_connections=100),
+        "limits": httpx.Limits(max_connections=CONNECTIONS, max_keepalive_connections=CONNECTIONS),
     }
 
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from rnnserve.serving.metrics import Metrics
 from rnnserve.serving.settings import Settings
 
 logger = logging.getLogger("rnnserve")
+
+T = TypeVar("T")
 
 DEMOS = Path(__file__).parent.parent / "demos"
 
@@ -44,10 +48,13 @@ class Registry:
         self._settings, self._metrics = settings, metrics
         self._threads = settings.threads or usable_cores()
         self._executor = ThreadPoolExecutor(self._threads, "rnnserve-batch")
+        self._loader = ThreadPoolExecutor(1, "rnnserve-load")  # not the loop's own, which shutdown waits for
         self._changing = asyncio.Lock()
         self._unloaded: set[str] = set()
         self.problems: dict[str, str] = {}  # by name: why its last load failed. For logs only: it holds paths
         self.models: dict[str, Served] = {}
+        self.batchers: WeakSet[Batcher] = WeakSet()  # also those of replaced models, while they have work
+        self.started_ns = time.time_ns()
         for name, path in self.scan().items():
             self._install(name, self._load(path))
 
@@ -71,7 +78,7 @@ class Registry:
         """Serve what the paths hold now. A model that cannot be read keeps its old version. True if all could."""
         async with self._changing:
             try:
-                found = await asyncio.to_thread(self.scan)
+                found = await self._off_loop(self.scan)
             except LoadError as error:
                 logger.error("reload failed, and the loaded models stay: %s", error)
                 self._metrics.reloads.labels("failed").inc()
@@ -90,7 +97,7 @@ class Registry:
         """Load or reload the model of this name under the served paths. Errors name no path."""
         async with self._changing:
             try:
-                path = (await asyncio.to_thread(self.scan)).get(name)
+                path = (await self._off_loop(self.scan)).get(name)
             except LoadError as error:
                 logger.error("the served paths cannot be read: %s", error)
                 raise LoadError("the served paths cannot be read; the server's log says why") from None
@@ -107,9 +114,12 @@ class Registry:
                 self._unloaded.add(name)
                 self._remove(name)
 
+    async def _off_loop(self, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._loader, function, *arguments)
+
     async def _reload_one(self, name: str, path: Path) -> bool:
         try:
-            model = await asyncio.to_thread(self._load, path)
+            model = await self._off_loop(self._load, path)
         except Exception as error:
             kept = "its old version stays" if name in self.models else "it is not served"
             logger.error(
@@ -137,6 +147,7 @@ class Registry:
         else:
             batcher = Batcher(name, chain, backend, self._settings, self._threads, self._executor, self._metrics)
             self.models[name] = Served(name, model, chain, batcher)
+            self.batchers.add(batcher)
             self._metrics.queued.labels(name).set_function(lambda: batcher.queued)
         self.problems.pop(name, None)
         kinds = " > ".join(layer.kind for layer in chain.layers)

@@ -17,7 +17,9 @@ _Snapshot = dict[Path, tuple[int, int, int, int]]
 
 
 async def watch_files(registry: Registry) -> None:
-    loaded = previous = await asyncio.to_thread(_snapshot, registry.paths)
+    previous = await asyncio.to_thread(_snapshot, registry.paths)
+    # A file that changed during start-up may have been read before it did.
+    loaded = {file: facts for file, facts in previous.items() if facts[-1] < registry.started_ns}
     while True:
         await asyncio.sleep(_POLL_SECONDS)
         current = await asyncio.to_thread(_snapshot, registry.paths)

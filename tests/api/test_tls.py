@@ -1,0 +1,87 @@
+"""The limits and the shutdown under TLS, whose transport buffers and closes in its own way."""
+
+import json
+import shutil
+import socket
+import ssl
+import subprocess
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from websockets.frames import Frame, Opcode
+from websockets.sync.client import connect as open_websocket
+
+from tests.support.raw_http import RawConnection, post
+from tests.support.server import metric, serve, wait_for
+from tests.support.zoo import save_gru
+
+pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")
+
+INFER = "/v1/models/gru/infer"
+STEPS = np.random.default_rng(0).integers(0, 3, (20_000, 3)).tolist()  # for a reply beyond the sockets' buffers
+HANDSHAKE = (
+    b"GET /v1/models/gru/stream HTTP/1.1\r\nHost: test\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n"
+    b"Sec-WebSocket-Version: 13\r\nSec-WebSocket-Key: AAAAAAAAAAAAAAAAAAAAAA==\r\n\r\n"
+)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    root = tmp_path_factory.mktemp("tls")
+    save_gru(root / "gru", hidden=64)
+    request = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*request.split(), "-out", "cert", "-keyout", "key"], check=True, capture_output=True, cwd=root)
+    return root
+
+
+@pytest.fixture(scope="module")
+def trust(folder):
+    return ssl.create_default_context(cafile=folder / "cert")
+
+
+def serve_tls(folder, trust, *flags):
+    return serve(folder / "gru", "--tls-cert", folder / "cert", "--tls-key", folder / "key", *flags, tls=trust)
+
+
+@pytest.fixture(scope="module")
+def server(folder, trust):
+    with serve_tls(folder, trust, "--transfer-timeout-s", 3) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@contextmanager
+def connect(server, trust):
+    plain = socket.create_connection(("127.0.0.1", server.port), timeout=30)
+    with trust.wrap_socket(plain, server_hostname="127.0.0.1") as secure:
+        raw = RawConnection(secure)
+        with raw.incoming:
+            yield raw
+
+
+def test_large_replies_arrive_whole(server, trust):
+    outputs = server.http.post(INFER, json={"sequences": [STEPS]}).json()["outputs"][0]
+    url = f"wss://127.0.0.1:{server.port}/v1/models/gru/stream"
+    with open_websocket(url, ssl=trust, proxy=None, max_size=None) as stream:
+        stream.send(json.dumps({"steps": STEPS}))
+        assert json.loads(stream.recv())["outputs"] == outputs and len(outputs) == len(STEPS)
+
+
+@pytest.mark.parametrize("kind", ["http", "websocket"])
+def test_a_client_that_never_reads_is_counted_and_dropped(server, trust, kind):
+    before = metric(server, "requests_total", code="ok")
+    with connect(server, trust) as connection:
+        if kind == "http":
+            connection.send(post(INFER, json.dumps({"sequences": [STEPS]}).encode()))
+        else:
+            connection.send(HANDSHAKE + Frame(Opcode.TEXT, json.dumps({"steps": STEPS}).encode()).serialize(mask=True))
+        wait_for(lambda: metric(server, "requests_total", code="ok") == before + 1 + (kind == "websocket"))
+        assert metric(server, "held_bytes") > 10_000_000
+        wait_for(lambda: (metric(server, "connections"), metric(server, "held_bytes")) == (1, 0))
+
+
+def test_an_idle_connection_does_not_hold_up_shutdown(folder, trust):
+    with serve_tls(folder, trust, "--shutdown-timeout-s", 600) as server:  # its client keeps one
+        server.process.terminate()
+        assert server.process.wait(20) == 0

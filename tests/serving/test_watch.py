@@ -1,0 +1,22 @@
+import asyncio
+
+from rnnserve.serving.metrics import Metrics
+from rnnserve.serving.registry import Registry
+from rnnserve.serving.settings import Settings
+from rnnserve.serving.watch import watch_files
+from tests.support.zoo import save_gru
+
+
+def test_a_change_between_loading_and_watching_is_seen(tmp_path):
+    save_gru(tmp_path / "gru")
+    registry = Registry([tmp_path], Settings(device="cpu"), Metrics())
+    new = save_gru(tmp_path / "gru", seed=1)
+
+    async def watch():
+        watching = asyncio.create_task(watch_files(registry))
+        async with asyncio.timeout(10):
+            while registry.get("gru").chain.fingerprint != new.fingerprint:
+                await asyncio.sleep(0.02)
+        watching.cancel()
+
+    asyncio.run(watch())
