@@ -68,7 +68,9 @@ void Engine::run_group(Inputs inputs, const Sequence* sequences, size_t count, W
     }
     gather(inputs, work);
     for (const auto& layer : body) layer->run(work);
-    if (pooling == Pooling::none) {
+    if (pooling == Pooling::none && head.empty()) {
+      write_wanted_steps(work);
+    } else if (pooling == Pooling::none) {
       keep_wanted_steps(work);
       run_head(work);
     } else if (pooling != Pooling::final_hidden) {
@@ -86,12 +88,19 @@ void Engine::gather(Inputs inputs, Workspace& work) const {
   work.rows = chunk.rows();
   const Rows values = work.values = work.front.rows(work.rows, input_size);
   chunk.elapsed.resize(inputs.timespans ? work.rows : 0);
-  chunk.each_row([&](int row, const Sequence& sequence, size_t step) {
+  chunk.each_row_by_sequence([&](int row, const Sequence& sequence, size_t step) {
     const size_t at = sequence.first_step + step;
     const float* const from = embedding ? embedding->rows()[static_cast<const int32_t*>(inputs.steps)[at]]
                                         : static_cast<const float*>(inputs.steps) + at * input_size;
     std::memcpy(values[row], from, input_size * sizeof(float));
     if (inputs.timespans) chunk.elapsed[row] = inputs.timespans[at];
+  });
+}
+
+void Engine::write_wanted_steps(const Workspace& work) const {
+  work.chunk.each_row_by_sequence([&](int row, const Sequence& sequence, size_t step) {
+    const size_t skipped = sequence.length - sequence.keep;
+    if (step >= skipped) std::memcpy(sequence.outputs + (step - skipped) * output_size, work.values[row], output_size * sizeof(float));
   });
 }
 

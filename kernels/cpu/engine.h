@@ -44,6 +44,7 @@ struct Engine {
  private:
   void run_group(Inputs inputs, const Sequence* sequences, size_t count, Workspace& work) const;
   void gather(Inputs inputs, Workspace& work) const;
+  void write_wanted_steps(const Workspace& work) const;
   void keep_wanted_steps(Workspace& work) const;
   void accumulate(Workspace& work) const;
   void keep_pooled(const Sequence* sequences, size_t count, Workspace& work) const;

@@ -37,6 +37,16 @@ struct Chunk {
       for (int index = 0, count = alive(step); index < count; ++index) visit(row++, sequences[index], first + step);
     }
   }
+
+  // The same, but a sequence at a time, which is the order of the caller's memory.
+  template <class Visit>
+  void each_row_by_sequence(Visit visit) const {
+    for (int index = 0; index < alive(0); ++index) {
+      const Sequence sequence = sequences[index];
+      const int count = int(std::min<size_t>(steps(), sequence.length - first));
+      for (int step = 0; step < count; ++step) visit(starts[step] + index, sequence, first + step);
+    }
+  }
 };
 
 // One thread's memory, kept between calls.

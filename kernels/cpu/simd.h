@@ -14,6 +14,8 @@
 
 #include "kernel_set.h"
 
+#define RNNSERVE_UNROLL _Pragma("GCC unroll 16")
+
 #if RNNSERVE_LANES == 16 && defined(__AVX512F__)
 #define RNNSERVE_X86(operation) _mm512_##operation##_ps
 #elif RNNSERVE_LANES == 8 && defined(__AVX__)

@@ -1,43 +1,47 @@
 // One stage of a recurrent step: each tile of the product goes through the gates as soon as it is made.
 #pragma once
 
+#include "bundle.h"
 #include "product.h"
 
 namespace rnnserve::cpu {
 namespace {
 
-// The gates of `panels` vectors of units of one row, from vector `first`.
-template <class Gates, class Options>
-RNNSERVE_INLINE void apply_gates(const StageCall& call, const Options& options, int row, int first, int panels,
-                                 const float* sums) {
-  const float* projected = call.projected[row] + first * Gates::gates * kLanes;
-  const float* const hidden = call.hidden[row];
-  float* const memory = call.memory[row];
-  float* const target = call.target[row];
-  float* const echo = call.echo.data ? call.echo[row] : target;
-  Unit<Vector> unit;
-  unit.elapsed = Vector(call.elapsed ? call.elapsed[row] : 1.0f);
-  for (int at = first * kLanes; at < (first + panels) * kLanes; at += kLanes) {
-    RNNSERVE_UNROLL for (int gate = 0; gate < Gates::gates; ++gate, projected += kLanes, sums += kLanes) {
-      unit.x[gate] = load(projected);
-      unit.u[gate] = load(sums);
-    }
-    if constexpr (Gates::reads_hidden) unit.hidden = load(hidden + at);
-    if constexpr (Gates::reads_memory) unit.memory = load(memory + at);
+// The gates of vectors `first` to `end` of the units of a tile's rows, N vectors at a time.
+template <class Gates, int N, class Options>
+RNNSERVE_INLINE void apply_gates(const StageCall& call, const Options& options, int row, int tile_rows, int first, int end, Rows sums) {
+  constexpr int panel_floats = Gates::gates * kLanes;
+  const Rows projected = call.projected, hidden = call.hidden, memory = call.memory, target = call.target;
+  const Rows echo = call.echo.data ? call.echo : target;
+  for (; first + N <= end; first += N, sums.data += N * panel_floats) {
+    const int at = first * kLanes;
+    Unit<Bundle<N>> unit;
     RNNSERVE_UNROLL for (int k = 0; k < 3; ++k) {
-      unit.constants[k] = k < Gates::constant_count(options) ? load(call.constants[k] + at) : Vector(0.0f);
+      unit.constants[k] = k < Gates::constant_count(options) ? load_bundle<N>(call.constants[k] + at, kLanes) : Bundle<N>(0.0f);
     }
-    const Vector result = Gates::step(unit, options);
-    if constexpr (Gates::writes_memory) store(memory + at, unit.memory);
-    store(target + at, result);
-    store(echo + at, result);
+    for (int r = row; r < row + tile_rows; ++r) {
+      RNNSERVE_UNROLL for (int gate = 0; gate < Gates::gates; ++gate) {
+        unit.x[gate] = load_bundle<N>(projected[r] + first * panel_floats + gate * kLanes, panel_floats);
+        unit.u[gate] = load_bundle<N>(sums[r - row] + gate * kLanes, panel_floats);
+      }
+      unit.elapsed = Bundle<N>(call.elapsed ? call.elapsed[r] : 1.0f);
+      if constexpr (Gates::reads_hidden) unit.hidden = load_bundle<N>(hidden[r] + at, kLanes);
+      if constexpr (Gates::reads_memory) unit.memory = load_bundle<N>(memory[r] + at, kLanes);
+      const Bundle<N> result = Gates::step(unit, options);
+      if constexpr (Gates::writes_memory) store(memory[r] + at, unit.memory);
+      store(target[r] + at, result);
+      store(echo[r] + at, result);
+    }
   }
+  if constexpr (N > 1) apply_gates<Gates, (N + 1) / 2>(call, options, row, tile_rows, first, end, sums);
 }
 
 template <StageKind Kind, class Options>
 void run_stage(const StageCall& call, const Options options) {
   using Gates = Cell<Kind>;
   constexpr int block_panels = kBlockVectors / Gates::gates;
+  constexpr bool rare = sizeof(Options) > sizeof(Standard) && Gates::gates > 1;  // not worth the code
+  constexpr int interleaved = rare ? 1 : smaller(block_panels, 4);
   const int blocks = block_count(call.weight), panels = (call.units + kLanes - 1) / kLanes;
   alignas(64) float tile[kTileRows * kBlockVectors * kLanes];
   const Rows sums{tile, kBlockVectors * kLanes};
@@ -45,10 +49,8 @@ void run_stage(const StageCall& call, const Options options) {
     const int block = call.backwards ? blocks - 1 - index : index, first = block * block_panels;
     for (int row = 0, tile_rows; row < call.rows; row += tile_rows) {
       tile_rows = next_tile_rows(call.rows - row);
-      multiply_block(call.weight, block, call.sources, row, tile_rows, sums);
-      for (int r = 0; r < tile_rows; ++r) {
-        apply_gates<Gates>(call, options, row + r, first, smaller(block_panels, panels - first), sums[r]);
-      }
+      multiply_block(call.weight, block, call.sources, row, tile_rows, sums, call.backwards);
+      apply_gates<Gates, interleaved>(call, options, row, tile_rows, first, smaller(first + block_panels, panels), sums);
     }
   }
 }

@@ -48,9 +48,15 @@ def test_long_sequences_cross_chunk_boundaries(rng, variant, name):
 
 
 def test_every_tile_shape(rng, variant):
-    for rows in range(1, 14):
+    for rows in (*range(1, 14), 25):
         for hidden in range(3, 200, 15):
             check(rng, variant, [recurrent(rng, "rnn_tanh", 2, hidden)], [2] * rows)
+
+
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_one_row_walks_the_weights_both_ways_at_every_size_of_block(rng, variant, kind):
+    for hidden in range(20, 200, 11):
+        check(rng, variant, [recurrent(rng, kind, 2, hidden)], [3])
 
 
 @pytest.mark.parametrize(("kind", "inputs", "hidden"), [("rnn_tanh", 2, 4096), ("gru", 4096, 5), ("lstm", 3, 1001)])
