@@ -8,7 +8,7 @@
 namespace rnnserve::json {
 namespace {
 
-constexpr size_t kMaxDepth = 32, kMaxQuotedBytes = 40;
+constexpr size_t kMaxDepth = 32, kMaxKeys = 1024, kMaxQuotedBytes = 40;
 constexpr double kFloatOverflow = 0x1.ffffffp127;  // halfway from the largest float32 to 2^128
 
 // Enough unescaping to compare with a spec's keys, which are ASCII letters.
@@ -139,6 +139,7 @@ class Reader {
       envelope += *start;
       each_item(object ? '}' : ']', [&](size_t index) {
         if (index) envelope += ',';
+        if (object && index == kMaxKeys) fail("too_many");  // each unknown one costs pydantic an error
         object ? enter(copy_key()) : enter(index);
         copy_value();
         path_.pop_back();

@@ -170,6 +170,7 @@ def test_too_much_is_refused_before_it_has_all_come(server, start, words):
     [
         ("gru", body(1, 50), body(1, 51), "max_sequences"),
         ("gru", body(1, 50), body(1, 9000), "max_sequences"),
+        ("gru", body(), body(**{f"key{index}": 0 for index in range(1100)}), "more entries"),
         ("gru", body(2500, 2, output_steps="last"), body(2501, 2, output_steps="last"), "max_steps"),
         ("both-ways", body(30), body(31), "max_reversed_steps"),
         ("stack", body(2000, output_steps="last"), body(4900, output_steps="last"), "max_request_work"),

@@ -123,7 +123,9 @@ def test_answers_are_bit_identical_alone_batched_and_chunked(variant, name, leng
     chain = build(name, rng)
     backend = CpuBackend(chain, 1, variant)
     batch, carry = random_work(rng, chain, lengths)
-    alone = [run_row(backend, chain, batch, carry, row, () if chain.runs_whole else cuts) for row in range(len(lengths))]
+    alone = [
+        run_row(backend, chain, batch, carry, row, () if chain.runs_whole else cuts) for row in range(len(lengths))
+    ]
     together = backend.advance(batch, carry)
     assert np.isfinite(together).all()
     assert together.tobytes() == b"".join(outputs.tobytes() for outputs, _ in alone)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from functools import lru_cache
 from itertools import starmap
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -18,6 +19,7 @@ __all__ = ["ArrayField", "BodyReader", "Numbers", "write_json"]
 Envelope = TypeVar("Envelope", bound=BaseModel)
 Path = Sequence[str | int]
 
+_KEPT_ENVELOPE_BYTES = 256
 _FLOAT32 = np.dtype(np.float32)
 _CONTAINERS: dict[type, str] = {list: "a list", dict: "an object"}
 
@@ -65,6 +67,7 @@ class BodyReader(Generic[Envelope]):
     def __init__(self, schema: type[Envelope], fields: Sequence[ArrayField], max_sequences: int) -> None:
         self._schema = schema
         self._validate = schema.__pydantic_validator__.validate_json
+        self._validate_known = lru_cache(64)(self._validate)  # without its arrays, a client's body often repeats
         self._fields = fields
         self._native = JsonReader([(field.path.split("."), len(field.axes), *field[2:]) for field in fields])
         self._max_sequences = max_sequences
@@ -77,7 +80,8 @@ class BodyReader(Generic[Envelope]):
         except ValueError as fault:
             raise self._explain_fault(*fault.args) from None
         try:
-            return self._validate(envelope), list(starmap(Numbers, arrays))
+            validate = self._validate_known if len(envelope) <= _KEPT_ENVELOPE_BYTES else self._validate
+            return validate(envelope), list(starmap(Numbers, arrays))
         except ValidationError as error:
             raise self._explain_envelope(error) from None
 

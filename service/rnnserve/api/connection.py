@@ -6,6 +6,7 @@ when a caller has gone unless a task waits for it, and spends more on a small re
 
 import asyncio
 from collections import deque
+from functools import lru_cache
 from http import HTTPStatus
 from math import inf
 from time import monotonic
@@ -25,9 +26,9 @@ from rnnserve.errors import Error, InputError
 MAX_HEAD_BYTES = 64 << 10
 _JOINED_BYTES = 32 << 10  # a body up to this size is copied to its head, to save a buffer
 _SKIPPED_BYTES = 64 << 10  # a refused body up to this size is read past, to keep the connection
+_KEPT_URL_BYTES = 512
 _PIPELINED_BYTES = 2 << 10  # held for a request that waits behind another, however few bytes it came in
 _BRIEF_SECONDS = 2.0  # for a client to read a refusal, to answer a TLS close, or to ask beyond max_connections
-_STATUS_LINES = {status.value: f"HTTP/1.1 {status.value} {status.phrase}\r\n".encode() for status in HTTPStatus}
 
 
 class Connection(asyncio.Protocol):
@@ -45,7 +46,9 @@ class Connection(asyncio.Protocol):
         self._url = b""
         self._headers: dict[bytes, bytes] = {}
         self._gathered_bytes = 0  # since the start of a request, or the last of its body
+        self._read_bytes = 0  # of the read in which a request started
         self._parts: list[bytes] = []
+        self._keeps_body = False
         self._body_bytes = 0
         self._receiving = False  # part of a request has come
         self._incoming: Exchange | None = None  # its head is whole, and its body is not
@@ -83,6 +86,8 @@ class Connection(asyncio.Protocol):
         while data and not self._last_request:
             # httptools gathers a header or a trailer, however long, before it calls on_header.
             self._gathered_bytes += len(data)
+            if not self._receiving:
+                self._read_bytes = len(data)
             try:
                 self._parser.feed_data(data)
             except httptools.HttpParserUpgrade as upgrade:
@@ -105,7 +110,8 @@ class Connection(asyncio.Protocol):
         self._writable, self._write_deadline = None, inf
 
     def on_message_begin(self) -> None:
-        self._url, self._headers, self._gathered_bytes, self._body_bytes = b"", {}, 0, 0
+        self._url, self._headers = b"", {}
+        self._gathered_bytes = self._body_bytes = 0
         self._receiving = True
         if not self._over_capacity:
             self._read_deadline = monotonic() + self._settings.transfer_timeout_s
@@ -119,11 +125,11 @@ class Connection(asyncio.Protocol):
 
     def on_headers_complete(self) -> None:
         headers = self._headers
-        if len(self._url) + sum(map(len, headers)) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
-            raise _head_too_large()
-        url = httptools.parse_url(self._url)
-        path = unquote((url.path or b"/").decode(errors="replace"))
-        exchange = Exchange(self._service, self._parser.get_method().decode(), path, url.query or b"", headers)
+        if self._read_bytes + self._gathered_bytes > MAX_HEAD_BYTES or self._exchanges:  # else it cannot be too large
+            _check_head(self._url, headers)
+        read_target = _read_target if len(self._url) > _KEPT_URL_BYTES else _read_known_target
+        method, path, query, self._keeps_body = read_target(self._parser.get_method(), self._url)
+        exchange = Exchange(self._service, method, path, query, headers)
         self._incoming = exchange
         length = int(headers.get(b"content-length", 0))
         try:
@@ -138,21 +144,22 @@ class Connection(asyncio.Protocol):
             self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, body: bytes) -> None:
-        exchange = cast(Exchange, self._incoming)
+        exchange = self._incoming
+        assert exchange is not None
         self._gathered_bytes = 0
         if exchange.refusal is None:
             self._body_bytes += len(body)
             if self._body_bytes > self._settings.max_body_bytes:
                 raise body_too_large(self._settings, f"at least {self._body_bytes}")
-            # Other routes read no body, and some are open without the API key.
-            if exchange.path.startswith("/v") and exchange.path not in PROBES:
+            if self._keeps_body:
                 exchange.hold(len(body) + 64)  # with the object's own size, or one-byte chunks would cost 40 times more
                 self._parts.append(body)
 
     def on_message_complete(self) -> None:
         if self._parser.should_upgrade() or self._last_request:
             return
-        exchange = cast(Exchange, self._incoming)
+        exchange = self._incoming
+        assert exchange is not None
         exchange.body = b"".join(self._parts)
         self._last_request = self._over_capacity or not (
             self._parser.should_keep_alive() and self._parser.get_http_version() == "1.1"
@@ -160,7 +167,8 @@ class Connection(asyncio.Protocol):
         self._enqueue(exchange)
 
     def _enqueue(self, exchange: Exchange) -> None:
-        self._parts, self._incoming, self._receiving, self._read_deadline = [], None, False, inf
+        self._parts = []
+        self._incoming, self._receiving, self._read_deadline = None, False, inf
         exchange.received_at = monotonic()
         self._exchanges.append(exchange)
         if self._task is None:
@@ -211,17 +219,18 @@ class Connection(asyncio.Protocol):
 
     def _write(self, exchange: Exchange, reply: Reply, closing: bool) -> None:
         body = reply.body
-        lines = [_STATUS_LINES[reply.status_code]]
-        for header in self._server.default_headers + reply.raw_headers:
-            lines.append(b"%s: %s\r\n" % header)
-        lines.append(b"content-length: %d\r\nx-request-id: %s\r\n" % (len(body), exchange.id))
-        lines.append(b"connection: close\r\n\r\n" if closing else b"\r\n")
+        head = b"%scontent-length: %d\r\nx-request-id: %s\r\n%s\r\n" % (
+            _start_of_head(reply.status_code, *self._server.default_headers, *reply.raw_headers),
+            len(body),
+            exchange.id,
+            b"connection: close\r\n" if closing else b"",
+        )
         if exchange.method == "HEAD":
-            self._transport.write(b"".join(lines))
+            self._transport.write(head)
         elif len(body) <= _JOINED_BYTES:
-            self._transport.write(b"".join([*lines, body]))
+            self._transport.write(head + body)
         else:
-            write_large(self._transport, b"".join(lines), body)
+            write_large(self._transport, head, body)
 
     def _close(self) -> None:
         # Closing with input unread resets the connection, which could take the reply with it.
@@ -282,6 +291,28 @@ class Connection(asyncio.Protocol):
     def _detach(self) -> None:
         self._server.connections.discard(self)
         self._timer.cancel()
+
+
+def _read_target(method: bytes, target: bytes) -> tuple[str, str, bytes, bool]:
+    """The method, path and query, and whether the route reads a body: some of the others are open without the key."""
+    url = httptools.parse_url(target)
+    path = unquote((url.path or b"/").decode(errors="replace"))
+    return method.decode(), path, url.query or b"", path.startswith("/v") and path not in PROBES
+
+
+_read_known_target = lru_cache(1024)(_read_target)
+
+
+@lru_cache(64)
+def _start_of_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
+    return b"".join(
+        [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n".encode(), *(b"%s: %s\r\n" % h for h in headers)]
+    )
+
+
+def _check_head(url: bytes, headers: dict[bytes, bytes]) -> None:
+    if len(url) + sum(map(len, headers)) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
+        raise _head_too_large()
 
 
 def _malformed(problem: str) -> InputError:

@@ -7,7 +7,7 @@ from rnnserve.api.routing import direct, json_body, new_router
 from rnnserve.api.schemas import InferReply, InferRequest
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.chain import Chain
-from rnnserve.model.request import prepare
+from rnnserve.model.request import expect_one_each, prepare
 from rnnserve.model.result import split_outputs
 from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import JSON_BYTES_PER_VALUE, check_size
@@ -55,13 +55,15 @@ def read_request(served: Served, settings: Settings, body: bytes) -> tuple[Infer
 
 def to_work(chain: Chain, request: InferRequest, arrays: list[Numbers]) -> tuple[Batch, Carry]:
     sequences = arrays[request.sequences]
-    states = request.initial_states
+    states, timespans = request.initial_states, request.timespans
+    if timespans is not None:  # before each becomes an object
+        expect_one_each("timespans", arrays[timespans].lengths, len(sequences.lengths))
     return prepare(
         chain,
         wire.read_steps(chain, sequences, sequences.lengths),
         sequences.lengths,
         None if states is None else [None if state is None else wire.read_state(state, arrays) for state in states],
-        None if request.timespans is None else arrays[request.timespans].rows(),
+        None if timespans is None else arrays[timespans].rows(),
         request.output_steps,
     )
 

@@ -55,6 +55,7 @@ def run_server(service: Service) -> None:
     _allow_more_files()
     listener = _listen(settings)
     gc.freeze()  # what start-up made never becomes garbage, so collections need not walk it
+    gc.set_threshold(20_000)  # above what the requests in flight hold, which is no garbage either
     _Server(config, service).run([listener])
 
 

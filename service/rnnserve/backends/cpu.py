@@ -66,7 +66,7 @@ def _build(engine: Engine, chain: Chain) -> None:
     for layer, width in zip(chain.layers[:head], chain.widths, strict=False):
         _add_layer(engine, chain, layer, width)
     # final_hidden reads the last recurrent layer's vectors, which end the hidden part of the state.
-    pooled_at = max(0, sum(chain.hidden_sizes) - chain.widths[head])
+    pooled_at = max(0, chain.hidden_size - chain.widths[head])
     engine.start_head(chain.widths[head], chain.pool.method if chain.pool else "none", pooled_at)
     for layer, width in zip(chain.layers[head:], chain.widths[head:], strict=False):
         _add_layer(engine, chain, layer, width)

@@ -38,6 +38,7 @@ class Chain:
         )
         cells = [direction.cell for direction in self.directions]
         self.hidden_sizes = [cell.hidden_size for cell in cells]
+        self.hidden_size = sum(self.hidden_sizes)  # where a state's cell vectors start
         self.cell_sizes = [cell.hidden_size for cell in cells if cell.has_cell_state]
         ends = list(accumulate(self.hidden_sizes + self.cell_sizes, initial=0))
         self.state_spans = [slice(start, end) for start, end in pairwise(ends)]
@@ -64,7 +65,7 @@ class Chain:
     def state_offsets(self) -> dict[Direction, tuple[int, int]]:
         """Where each direction's hidden and cell vectors start. The second means nothing without a cell state."""
         offsets = {}
-        hidden_at, cell_at = 0, sum(self.hidden_sizes)
+        hidden_at, cell_at = 0, self.hidden_size
         for direction in self.directions:
             offsets[direction] = (hidden_at, cell_at)
             hidden_at += direction.cell.hidden_size

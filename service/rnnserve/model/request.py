@@ -58,7 +58,7 @@ def prepare(
     if chain.accumulator_size:
         carry.accumulators = np.zeros((count, chain.accumulator_size))
     if initial_states is not None:
-        _expect_one_each("initial_states", initial_states, count)
+        expect_one_each("initial_states", initial_states, count)
         for index, state in enumerate(initial_states):
             if state is not None:
                 carry.positions[index] = read_state(chain, state, carry.states[index], index)
@@ -94,7 +94,7 @@ def read_state(chain: Chain, state: State | Mapping[str, Any], into: Array, sequ
     if state.hidden is not None:
         _read_vectors("hidden", state.hidden, chain.hidden_sizes, into, 0, sequence)
     if state.cell is not None:
-        _read_vectors("cell", state.cell, chain.cell_sizes, into, sum(chain.hidden_sizes), sequence)
+        _read_vectors("cell", state.cell, chain.cell_sizes, into, chain.hidden_size, sequence)
     return int(position)
 
 
@@ -173,7 +173,7 @@ def _is_list(items: object) -> bool:
     return isinstance(items, (list, tuple)) or (isinstance(items, np.ndarray) and items.ndim > 0)
 
 
-def _expect_one_each(name: str, items: Sized, count: int) -> None:
+def expect_one_each(name: str, items: Sized, count: int) -> None:
     if not _is_list(items):
         raise InputError(f"{name} is a {type(items).__name__}; expected a list with one entry for each sequence")
     if len(items) != count:
@@ -193,7 +193,7 @@ def check_positions(limit: int, positions: list[int], lengths: list[int]) -> Non
 
 
 def _join_timespans(chain: Chain, timespans: Timespans, lengths: list[int]) -> Array | None:
-    _expect_one_each("timespans", timespans, len(lengths))
+    expect_one_each("timespans", timespans, len(lengths))
     if all(spans is None for spans in timespans):
         return None
     if not chain.accepts_timespans:

@@ -12,7 +12,7 @@ from rnnserve.errors import InputError
 _FIELDS = ("hidden", "cell", "position", "fingerprint")
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class State:
     """Where a sequence stands. A field left as None takes the model's own initial value.
 

@@ -24,6 +24,7 @@ _MIN_BATCH_STEPS = 96  # however heavy the model: fewer would read its weights f
 _ROWS_PER_THREAD = 24
 _GPU_THREADS = 32  # a GPU's batches are sized as for this many threads
 _SWEEP_SECONDS = 0.02
+_USABLE_SHARE = 0.6  # of a deadline: a job also shares its batches with those behind it
 
 
 class _Outcome(NamedTuple):
@@ -80,7 +81,8 @@ class Batcher:
             job = SlicedJob(batch, carry, caller, now, deadline, loop.create_future())
             job.start(self._chain.output_size)
         self._lanes.add(job)
-        self._charged_steps += min(steps, self._max_charge)
+        job.charge = steps if steps < self._max_charge else self._max_charge
+        self._charged_steps += job.charge
         if not self._busy:
             self._busy = True
             loop.call_soon(self._step)  # after the other requests that this turn of the loop has read
@@ -102,7 +104,7 @@ class Batcher:
         if self._charged_steps > 4 * self._lanes.batch_steps:
             ahead = self._lanes.steps_ahead(steps)
             wait = (ahead + steps) * self._seconds_per_step
-            if ahead > 4 * steps and wait > 0.8 * seconds_left:
+            if ahead > 4 * steps and wait > _USABLE_SHARE * seconds_left:
                 message = (
                     f"the queue ahead would take about {wait * 1000:.0f} ms, which leaves too little of timeout_ms"
                 )
@@ -129,7 +131,8 @@ class Batcher:
         now = monotonic()
         while self._lanes.count:
             pieces = self._lanes.cut([job for job in self._lanes.front() if not self._drop_if_unwanted(job, now)])
-            for job, _, _ in pieces:
+            for piece in pieces:
+                job = piece.job
                 if job.queued_at is not None:
                     self._traffic.queue_seconds.observe(now - job.queued_at)
                     job.queued_at = None
@@ -139,7 +142,7 @@ class Batcher:
 
     def _execute(self, pieces: list[Piece]) -> _Outcome | Exception:
         try:
-            _, batch, carry = pieces[0]
+            batch, carry = pieces[0].batch, pieces[0].carry
             if len(pieces) > 1:
                 batch = Batch.join([piece.batch for piece in pieces])
                 carry = Carry.join([piece.carry for piece in pieces])
@@ -167,7 +170,7 @@ class Batcher:
         outputs, carry, finite = outcome
         row = kept = finished = 0
         for piece in pieces:
-            job, batch, _ = piece
+            job, batch = piece.job, piece.batch
             next_row, next_kept = row + len(batch.lengths), kept + sum(batch.keep)
             job.receive(piece, outputs[kept:next_kept], carry.rows(row, next_row))
             job.suspect |= not finite
@@ -201,7 +204,7 @@ class Batcher:
             return
         job.ended = True
         self._lanes.remove(job)
-        self._charged_steps -= min(len(job.batch.steps), self._max_charge)
+        self._charged_steps -= job.charge
         if not job.done.cancelled():
             job.done.set_exception(error) if error else job.done.set_result(None)
 

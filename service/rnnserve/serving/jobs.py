@@ -2,8 +2,8 @@
 
 import asyncio
 from collections import deque
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,11 +19,13 @@ class Job:
         "batch",
         "caller",
         "carry",
+        "charge",
         "deadline",
         "done",
         "ended",
         "outputs",
         "queued_at",
+        "steps",
         "steps_left",
         "suspect",
     )
@@ -40,14 +42,16 @@ class Job:
         self.deadline = deadline
         self.done = done
         self.ended = False  # it has left the queue
-        self.steps_left = len(batch.steps)
+        self.steps = self.steps_left = len(batch.steps)
+        self.charge = 0  # its share of the queue's bound
         self.suspect = False  # it shared a batch in which something overflowed
 
     def receive(self, piece: "Piece", outputs: Array, carry: Carry) -> None:
         self.outputs, self.carry, self.steps_left = outputs, carry, 0
 
 
-class Piece(NamedTuple):
+@dataclass(slots=True)
+class Piece:
     job: Job
     batch: Batch
     carry: Carry

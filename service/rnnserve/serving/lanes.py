@@ -5,6 +5,7 @@ alternate between the short lane and the others in turn, so a job waits behind a
 most. Within a lane the first come are first served: under overload, sharing out time would make every job late.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
 
 from rnnserve.serving.jobs import Job, Piece, SlicedJob
@@ -22,7 +23,7 @@ class Lanes:
         self._runs_whole = runs_whole
         self._short: dict[Job, None] = {}  # dicts, as queues from which any job can be removed
         self._long: dict[int, dict[SlicedJob, None]] = {}
-        self._steps: dict[int, int] = {}  # for each lane, its jobs' whole sizes
+        self._steps: defaultdict[int, int] = defaultdict(int)  # for each lane, its jobs' whole sizes
         self._short_went_last = False
 
     def __iter__(self) -> Iterator[Job]:
@@ -32,23 +33,29 @@ class Lanes:
 
     def steps_ahead(self, steps: int) -> int:
         """The steps in the lane that a job of this size would join."""
-        return self._steps.get(self._lane_of(steps), 0)
+        return self._steps[self._lane_of(steps)]
 
     def add(self, job: Job) -> None:
-        key = self._tally(job, 1)
+        self.count += 1
         if isinstance(job, SlicedJob):
+            key = self._lane_of(job.steps)
             self._long.setdefault(key, {})[job] = None
+            self._steps[key] += job.steps
         else:
             self._short[job] = None
+            self._steps[0] += job.steps
 
     def remove(self, job: Job) -> None:
-        key = self._tally(job, -1)
+        self.count -= 1
         if isinstance(job, SlicedJob):
+            key = self._lane_of(job.steps)
             del self._long[key][job]
             if not self._long[key]:
                 del self._long[key]
+            self._steps[key] -= job.steps
         else:
             del self._short[job]
+            self._steps[0] -= job.steps
 
     def front(self) -> list[Job]:
         """The jobs whose turn it is. They stay in their lane until removed."""
@@ -90,10 +97,3 @@ class Lanes:
 
     def _lane_of(self, steps: int) -> int:
         return 0 if steps <= self.short_steps else 1 + (steps // self.batch_steps).bit_length() // _BITS_PER_LANE
-
-    def _tally(self, job: Job, sign: int) -> int:
-        steps = len(job.batch.steps)
-        key = self._lane_of(steps)
-        self._steps[key] = self._steps.get(key, 0) + sign * steps
-        self.count += sign
-        return key

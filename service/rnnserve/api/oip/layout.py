@@ -51,6 +51,7 @@ class Layout(NamedTuple):
     timeout_ms: float | None
     id: str | None
     parameters: Parameters
+    reply_head: list[bytes]  # filled by the first reply, if its JSON depends on the layout alone
 
 
 def read_layout(chain: Chain, settings: Settings, text: bytes | memoryview) -> Layout:
@@ -98,6 +99,7 @@ def read_layout(chain: Chain, settings: Settings, text: bytes | memoryview) -> L
         timeout_ms,
         request.id,
         parameters,
+        [],
     )
 
 

@@ -37,7 +37,7 @@ def read_work(chain: Chain, settings: Settings, layout: Layout, body: bytes, sta
         steps = np.concatenate(_without_padding(padded, lengths))
         size += layout.reply_bytes  # the padded output, beside the reply that copies it
     else:
-        steps = padded.reshape(-1, *padded.shape[2:])
+        steps = padded[0] if layout.rows == 1 else padded.reshape(-1, *padded.shape[2:])
     steps = checked_steps(steps, lengths, chain.vocabulary_size)
 
     if layout.parameters.fingerprint not in (None, chain.fingerprint):
@@ -51,36 +51,19 @@ def read_work(chain: Chain, settings: Settings, layout: Layout, body: bytes, sta
 
 
 def write_reply(served: Served, layout: Layout, lengths: list[int], outputs: Array, carry: Carry) -> Reply:
-    chain, states = served.chain, carry.states
-    hidden_size = sum(chain.hidden_sizes)
-    entries, blobs = [], []
+    hidden_size = served.chain.hidden_size
+    tensors, blobs = [], []
     for name, shape, binary in layout.outputs:
-        if name == "output":
-            values = (
-                outputs if len(shape) == 2 or len(outputs) == shape[0] * shape[1] else _pad(outputs, lengths, shape)
-            )
+        if name != "output":
+            values = carry.states[:, :hidden_size] if name == "final_hidden" else carry.states[:, hidden_size:]
+        elif len(shape) == 2 or len(outputs) == shape[0] * shape[1]:
+            values = outputs
         else:
-            values = states[:, :hidden_size] if name == "final_hidden" else states[:, hidden_size:]
-        values = values.ravel()
-        entry: dict[str, Any] = {"name": name, "datatype": "FP32", "shape": shape}
+            values = _pad(outputs, lengths, shape)
+        tensors.append(values.ravel())
         if binary:
-            entry["parameters"] = {"binary_data_size": values.nbytes}
-            blobs.append(values)
-        else:
-            entry["data"] = values
-        entries.append(entry)
-
-    parameters: dict[str, str | int] = {
-        "fingerprint": chain.fingerprint,
-        "hidden_sizes": " ".join(map(str, chain.hidden_sizes)),
-        "cell_sizes": " ".join(map(str, chain.cell_sizes)),
-    }
-    if layout.parameters.sequence_id:
-        parameters["position"] = carry.positions[0]
-    fields = {"model_name": served.name, "model_version": VERSION, "parameters": parameters, "outputs": entries}
-    if layout.id is not None:
-        fields["id"] = layout.id
-    header = write_json(fields)
+            blobs.append(tensors[-1])
+    header = layout.reply_head[0] if layout.reply_head else _reply_json(served, layout, tensors, carry)
     if not blobs:
         return Reply(header)
     body: Any
@@ -89,6 +72,27 @@ def write_reply(served: Served, layout: Layout, lengths: list[int], outputs: Arr
     else:  # NumPy copies without the GIL
         body = np.concatenate([np.frombuffer(header, np.uint8), *(blob.view(np.uint8) for blob in blobs)]).data
     return Reply(body, 200, [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(header))])
+
+
+def _reply_json(served: Served, layout: Layout, tensors: list[Array], carry: Carry) -> bytes:
+    chain = served.chain
+    entries = [
+        {"name": name, "datatype": "FP32", "shape": shape}
+        | ({"parameters": {"binary_data_size": values.nbytes}} if binary else {"data": values})
+        for (name, shape, binary), values in zip(layout.outputs, tensors, strict=True)
+    ]
+    parameters: dict[str, str | int] = {
+        "fingerprint": chain.fingerprint,
+        "hidden_sizes": " ".join(map(str, chain.hidden_sizes)),
+        "cell_sizes": " ".join(map(str, chain.cell_sizes)),
+    }
+    if layout.parameters.sequence_id:
+        parameters["position"] = carry.positions[0]
+    fields = {"model_name": served.name, "model_version": VERSION, "parameters": parameters, "outputs": entries}
+    text = write_json(fields if layout.id is None else fields | {"id": layout.id})
+    if not layout.parameters.sequence_id and all(output.binary for output in layout.outputs):
+        layout.reply_head[:] = [text]
+    return text
 
 
 def _read_tensors(layout: Layout, body: bytes, start: int) -> Tensors:
@@ -121,7 +125,7 @@ def _lengths(tensor: NDArray[Any], padded_length: int) -> list[int]:
 def _set_states(chain: Chain, tensors: Tensors, states: Array) -> None:
     if chain.max_position is not None and "position" not in tensors:
         raise InputError("an initial state needs the input `position`, for the model's positional encoding", sequence=0)
-    hidden_size = sum(chain.hidden_sizes)
+    hidden_size = chain.hidden_size
     if "initial_hidden" in tensors:
         states[:, :hidden_size] = tensors["initial_hidden"]
     if "initial_cell" in tensors:
