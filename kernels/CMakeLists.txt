@@ -27,6 +27,7 @@ if(RNNSERVE_SANITIZE)
 endif()
 
 file(GLOB json_sources CONFIGURE_DEPENDS json/*.cpp)
+set_source_files_properties(${json_sources} PROPERTIES COMPILE_OPTIONS -fno-trapping-math)  # or selects do not vectorise
 nanobind_add_module(_native NOMINSIZE NOSTRIP
   module.cpp cpu/bindings.cpp cpu/engine.cpp cpu/recurrent.cpp cpu/threads.cpp ${json_sources})
 target_link_libraries(_native PRIVATE Threads::Threads)

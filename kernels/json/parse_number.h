@@ -5,6 +5,9 @@
 #include <cstdlib>
 #include <cstring>
 #include <string>
+#if defined(__SSE2__)
+#include <emmintrin.h>
+#endif
 
 #include "powers.h"
 
@@ -59,9 +62,30 @@ inline uint64_t leading_digits(const char* at, int& count) {
   return (word * 10000 + (word >> 32)) & 0xffffffff;
 }
 
+// The digits at the start of 16 bytes, as a 16-digit number with zeros after them.
+inline int64_t leading_decimals(const char* at, int& count) {
+#if defined(__SSE2__)
+  const __m128i values = _mm_sub_epi8(_mm_loadu_si128(reinterpret_cast<const __m128i*>(at)), _mm_set1_epi8('0'));
+  count = __builtin_ctz(~_mm_movemask_epi8(_mm_cmpeq_epi8(_mm_min_epu8(values, _mm_set1_epi8(9)), values)));
+  static constexpr char masks[32] = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1, -1};
+  const __m128i digits = _mm_and_si128(values, _mm_loadu_si128(reinterpret_cast<const __m128i*>(masks + 16 - count)));
+  const __m128i twos = _mm_srli_epi16(_mm_mullo_epi16(digits, _mm_set1_epi16(10 << 8 | 1)), 8);
+  const __m128i fours = _mm_madd_epi16(twos, _mm_set1_epi32(1 << 16 | 100));
+  uint64_t eights;
+  _mm_storel_epi64(reinterpret_cast<__m128i*>(&eights), _mm_madd_epi16(_mm_packs_epi32(fours, fours), _mm_set1_epi32(1 << 16 | 10000)));
+  return int64_t((eights & 0xffffffff) * 100000000 + (eights >> 32));
+#else
+  int second_count;
+  const uint64_t first = leading_digits(at, count), second = leading_digits(at + 8, second_count);
+  const uint64_t both = -uint64_t(count >> 3);
+  count += second_count & both;
+  return int64_t(first * 100000000 + (second & both));
+#endif
+}
+
 // Returns the end of the number, or null if there is none. `value` rounds to the same float32 as the correctly
 // rounded double does, and a whole number below 2^53 is exact.
-inline const char* parse_number(const char* const start, const char* end, double& value) {
+__attribute__((always_inline)) inline const char* parse_number(const char* const start, const char* end, double& value) {
   constexpr int kLookAhead = 40;  // covers every read below but skip_digits'
   char padded[2 * kLookAhead];
   const char* at = start;
@@ -81,13 +105,11 @@ inline const char* parse_number(const char* const start, const char* end, double
   double size = double(whole);
   if (*at == '.') {
     // The first 16 decimals, with no branch on how many there are: that is where a parser's time goes.
-    int first_count, second_count;
-    const uint64_t first = leading_digits(at + 1, first_count), second = leading_digits(at + 9, second_count);
-    if (first_count == 0) return nullptr;
-    const uint64_t both = -uint64_t(first_count >> 3);
-    size += double(int64_t(first * 100000000 + (second & both))) * 1e-16;
-    at += 1 + first_count + (second_count & both);
-    if (second_count & both & 8) {
+    int count;
+    size += double(leading_decimals(at + 1, count)) * 1e-16;
+    if (count == 0) return nullptr;
+    at += 1 + count;
+    if (count == 16) {
       int more;
       leading_digits(at, more);
       if (more == 8 || size < 1e-4) return parse_exactly(start, end, value);  // what was dropped could matter
