@@ -46,6 +46,7 @@ fuzz: .venv/group-test
 
 .venv/installed: pyproject.toml $(KERNELS) | compiler .venv/created
 	$(PIP) --editable '.[keras,valkey]'
+	@$(BIN)/python -m compileall -q service
 	@touch $@
 
 .venv/group-%: pyproject.toml | .venv/installed

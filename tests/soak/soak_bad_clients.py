@@ -148,7 +148,7 @@ CASES = [
     (upload_declared, 8, "413 too_large", None),
     (upload_chunked, 8, "413 too_large", "503 overloaded"),
     (upload_by_websocket, 8, "close 1009", "close 1013"),
-    (send_bomb, 32, "413 too_large", None),
+    (send_bomb, 32, "413 too_large", "503 overloaded"),
     (trickle_head, 200, "408 request_timeout", None),
     (trickle_body, 200, "408 request_timeout", None),
     (never_read_a_large_reply, 32, "dropped", "503 overloaded"),
