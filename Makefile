@@ -40,6 +40,8 @@ fuzz: .venv/group-test
 .venv/created:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || \
 		{ echo "rnnserve needs Python 3.11 or later: install one, and name it with make PYTHON=python3.12."; exit 1; }
+	@$(PYTHON) -c 'import ensurepip, os, sysconfig; os.stat(sysconfig.get_path("include") + "/Python.h")' 2>/dev/null || \
+		{ echo "rnnserve needs Python's headers and venv module: install python3-dev and python3-venv."; exit 1; }
 	$(PYTHON) -m venv .venv
 	$(PIP) 'pip>=25.1'
 	@touch $@
