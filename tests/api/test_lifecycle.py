@@ -118,6 +118,7 @@ def test_a_long_request_delays_no_short_one_and_ends_with_its_caller_or_the_serv
         ) as stream:
             stream.send(json.dumps({"steps": STEPS * 100_000, "output_steps": "none"}))
             stream.send(json.dumps({"steps": STEPS}))
+            wait_for(lambda: metric(server, "queued_requests") == 1)
             assert stream.ping().wait(10) and metric(server, "queued_requests") == 1
         wait_for(lambda: metric(server, "queued_requests") == 0)
 
