@@ -154,10 +154,11 @@ def test_broken_http_is_malformed_and_ends_the_connection(server, request_bytes)
         (post("/nowhere", b"", "Content-Length: 1000000000", "Expect: 100-continue", length=False), "max_body_bytes"),
         (post(INFER, b"fffffff\r\n" + b" " * 2_100_000, "Transfer-Encoding: chunked", length=False), "max_body_bytes"),
         (b"GET / HTTP/1.1\r\nEndless: " + b"x" * 1_000_000, "headers"),
+        (b"GET / HTTP/1.1\r\nWhole: " + b"x" * 70_000 + b"\r\n\r\n", "headers"),
         (b"GET /" + b"x" * 1_000_000, "headers"),
         (post(INFER, b"0\r\nEndless: " + b"x" * 1_000_000, "Transfer-Encoding: chunked", length=False), "headers"),
     ],
-    ids=["declared", "expected", "chunked", "header", "url", "trailer"],
+    ids=["declared", "expected", "chunked", "header", "whole head", "url", "trailer"],
 )
 def test_too_much_is_refused_before_it_has_all_come(server, start, words):
     with connect(server) as connection:

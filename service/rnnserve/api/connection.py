@@ -6,27 +6,22 @@ when a caller has gone unless a task waits for it, and spends more on a small re
 
 import asyncio
 from collections import deque
-from functools import lru_cache
-from http import HTTPStatus
 from math import inf
 from time import monotonic
 from typing import Any, cast
-from urllib.parse import unquote
 
 import httptools
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from rnnserve.api.access import PROBES
 from rnnserve.api.exchange import Exchange, Reply
 from rnnserve.api.gateway import Gateway, body_too_large
+from rnnserve.api.heads import MAX_HEAD_BYTES, check_head, head_too_large, read_target, start_of_reply
 from rnnserve.api.transports import is_tls, write_large
 from rnnserve.errors import Error, InputError
 
-MAX_HEAD_BYTES = 64 << 10
 _JOINED_BYTES = 32 << 10  # a body up to this size is copied to its head, to save a buffer
 _SKIPPED_BYTES = 64 << 10  # a refused body up to this size is read past, to keep the connection
-_KEPT_URL_BYTES = 512
 _PIPELINED_BYTES = 2 << 10  # held for a request that waits behind another, however few bytes it came in
 _BRIEF_SECONDS = 2.0  # for a client to read a refusal, to answer a TLS close, or to ask beyond max_connections
 
@@ -97,7 +92,7 @@ class Connection(asyncio.Protocol):
                 self._refuse(cause if isinstance(cause, Error) else _malformed("this is not valid HTTP/1.1"))
             else:
                 if self._gathered_bytes > 2 * MAX_HEAD_BYTES:
-                    self._refuse(_head_too_large())
+                    self._refuse(head_too_large())
                 return
 
     def pause_writing(self) -> None:
@@ -126,8 +121,7 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         headers = self._headers
         if self._read_bytes + self._gathered_bytes > MAX_HEAD_BYTES or self._exchanges:  # else it cannot be too large
-            _check_head(self._url, headers)
-        read_target = _read_target if len(self._url) > _KEPT_URL_BYTES else _read_known_target
+            check_head(self._url, headers)
         method, path, query, self._keeps_body = read_target(self._parser.get_method(), self._url)
         exchange = Exchange(self._service, method, path, query, headers)
         self._incoming = exchange
@@ -220,7 +214,7 @@ class Connection(asyncio.Protocol):
     def _write(self, exchange: Exchange, reply: Reply, closing: bool) -> None:
         body = reply.body
         head = b"%scontent-length: %d\r\nx-request-id: %s\r\n%s\r\n" % (
-            _start_of_head(reply.status_code, *self._server.default_headers, *reply.raw_headers),
+            start_of_reply(reply.status_code, *self._server.default_headers, *reply.raw_headers),
             len(body),
             exchange.id,
             b"connection: close\r\n" if closing else b"",
@@ -293,31 +287,5 @@ class Connection(asyncio.Protocol):
         self._timer.cancel()
 
 
-def _read_target(method: bytes, target: bytes) -> tuple[str, str, bytes, bool]:
-    """The method, path and query, and whether the route reads a body: some of the others are open without the key."""
-    url = httptools.parse_url(target)
-    path = unquote((url.path or b"/").decode(errors="replace"))
-    return method.decode(), path, url.query or b"", path.startswith("/v") and path not in PROBES
-
-
-_read_known_target = lru_cache(1024)(_read_target)
-
-
-@lru_cache(64)
-def _start_of_head(status: int, *headers: tuple[bytes, bytes]) -> bytes:
-    return b"".join(
-        [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n".encode(), *(b"%s: %s\r\n" % h for h in headers)]
-    )
-
-
-def _check_head(url: bytes, headers: dict[bytes, bytes]) -> None:
-    if len(url) + sum(map(len, headers)) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
-        raise _head_too_large()
-
-
 def _malformed(problem: str) -> InputError:
     return InputError(problem, code="malformed")
-
-
-def _head_too_large() -> InputError:
-    return InputError(f"the URL and headers are over the limit of {MAX_HEAD_BYTES} bytes", code="too_large")

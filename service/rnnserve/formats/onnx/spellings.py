@@ -9,7 +9,7 @@ GUARDED_SOFTPLUS = "softplus with a threshold"
 
 
 def join_spellings(nodes: Sequence[Node]) -> list[Node]:
-    """The nodes that are no longer needed stay in the list."""
+    """The nodes that this leaves unused stay in the list."""
     makers = {name: node for node in nodes for name in node.outputs}
     return [_layer_norm_ending_at(node, makers) or _softplus_ending_at(node, makers) or node for node in nodes]
 

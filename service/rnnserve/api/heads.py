@@ -1,0 +1,42 @@
+"""The heads of requests and replies. Much of each repeats, so that part is worked out once."""
+
+from functools import lru_cache
+from http import HTTPStatus
+from urllib.parse import unquote
+
+import httptools
+
+from rnnserve.api.access import PROBES
+from rnnserve.errors import InputError
+
+MAX_HEAD_BYTES = 64 << 10
+_KEPT_URL_BYTES = 512
+
+
+def read_target(method: bytes, target: bytes) -> tuple[str, str, bytes, bool]:
+    """The method, path and query, and whether the route reads a body: some of the others are open without the key."""
+    return (_parse_target if len(target) > _KEPT_URL_BYTES else _known_target)(method, target)
+
+
+def _parse_target(method: bytes, target: bytes) -> tuple[str, str, bytes, bool]:
+    url = httptools.parse_url(target)
+    path = unquote((url.path or b"/").decode(errors="replace"))
+    return method.decode(), path, url.query or b"", path.startswith("/v") and path not in PROBES
+
+
+_known_target = lru_cache(1024)(_parse_target)
+
+
+@lru_cache(64)
+def start_of_reply(status: int, *headers: tuple[bytes, bytes]) -> bytes:
+    status_line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n".encode()
+    return status_line + b"".join(b"%s: %s\r\n" % header for header in headers)
+
+
+def check_head(url: bytes, headers: dict[bytes, bytes]) -> None:
+    if len(url) + sum(map(len, headers)) + sum(map(len, headers.values())) > MAX_HEAD_BYTES:
+        raise head_too_large()
+
+
+def head_too_large() -> InputError:
+    return InputError(f"the URL and headers are over the limit of {MAX_HEAD_BYTES} bytes", code="too_large")
