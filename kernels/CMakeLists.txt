@@ -9,7 +9,6 @@ endif()
 enable_language(CXX)
 
 option(RNNSERVE_SANITIZE "Build with ASan and UBSan" OFF)
-option(RNNSERVE_EMULATE_AVX512 "Build the 16-lane kernels from AVX2 instructions, to test them on any CPU" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -42,12 +41,7 @@ endfunction()
 add_variant(simd128 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   add_variant(avx2 8 -mavx2 -mfma)
-  if(RNNSERVE_EMULATE_AVX512)
-    target_compile_definitions(_native PRIVATE RNNSERVE_EMULATE_AVX512)
-    add_variant(avx512 16 -mavx2 -mfma -Wno-psabi)
-  else()
-    add_variant(avx512 16 -mavx512f -mfma -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns inside its own intrinsics
-  endif()
+  add_variant(avx512 16 -mavx512f -mfma -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns inside its own intrinsics
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION rnnserve)

@@ -19,6 +19,15 @@ def rng():
 
 
 @pytest.fixture(scope="session")
+def zoo(tmp_path_factory):
+    """The folder of tests.support.zoo's models, and their references by name."""
+    from tests.support.zoo import save_zoo  # after its asserts are registered for rewriting
+
+    root = tmp_path_factory.mktemp("zoo")
+    return root, save_zoo(root)
+
+
+@pytest.fixture(scope="session")
 def real_models():
     """Models that other people trained, which are not kept in this repository."""
     folder = os.environ.get("RNNSERVE_TEST_MODELS")

@@ -18,11 +18,7 @@ std::vector<const KernelSet*> available_kernels() {
   std::vector<const KernelSet*> sets;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-#ifdef RNNSERVE_EMULATE_AVX512
-  if (avx2) sets.push_back(&avx512_kernels);
-#else
   if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back(&avx512_kernels);
-#endif
   if (avx2) sets.push_back(&avx2_kernels);
 #endif
   sets.push_back(&simd128_kernels);

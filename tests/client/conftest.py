@@ -7,7 +7,6 @@ import rnnserve
 from rnnserve.serving.registry import DEMOS
 from tests.client.relay import run_relay
 from tests.support.server import serve
-from tests.support.zoo import save_zoo
 
 SERVED_DEMOS = [DEMOS / "co2-cfc", DEMOS / "co2-gru"]
 
@@ -45,12 +44,6 @@ def connect(request):
     else:
         with asyncio.Runner() as runner:
             yield lambda *arguments, **options: Awaited(rnnserve.AsyncClient(*arguments, **options), runner.run)
-
-
-@pytest.fixture(scope="session")
-def zoo(tmp_path_factory):
-    root = tmp_path_factory.mktemp("zoo")
-    return root, save_zoo(root)
 
 
 @pytest.fixture(scope="session")

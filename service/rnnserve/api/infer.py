@@ -23,7 +23,7 @@ router = new_router("inference")
 async def infer(exchange: Current, name: str) -> Reply:
     """Run sequences through a model, and get their outputs and final states."""
     service, served = exchange.service, exchange.served(name)
-    if len(exchange.body) <= INLINE_BYTES:
+    if len(exchange.body) <= INLINE_BYTES:  # as service.sized does, without a coroutine on the hottest path
         request, batch, carry, size = read_request(served, service.settings, exchange.body)
     else:
         request, batch, carry, size = await service.off_loop(read_request, served, service.settings, exchange.body)

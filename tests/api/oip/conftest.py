@@ -3,16 +3,9 @@ import pytest
 import rnnserve
 from rnnserve.serving.registry import DEMOS
 from tests.support.server import serve
-from tests.support.zoo import save_zoo
 
 LIMITS = ["--max-sequences", 400, "--max-body-bytes", 8 << 20, "--max-reply-bytes", 4 << 20, "--max-steps", 150_000]
 LIMITS += ["--max-held-bytes", 32 << 20]
-
-
-@pytest.fixture(scope="session")
-def zoo(tmp_path_factory):
-    root = tmp_path_factory.mktemp("zoo")
-    return root, save_zoo(root)
 
 
 @pytest.fixture(scope="session")

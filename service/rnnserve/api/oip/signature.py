@@ -46,5 +46,5 @@ def served_version(exchange: Exchange, name: str, version: str) -> Served:
 
 
 def _state_specs(chain: Chain, prefix: str) -> dict[str, Spec]:
-    sizes = {"hidden": sum(chain.hidden_sizes), "cell": sum(chain.cell_sizes)}
+    sizes = {"hidden": chain.hidden_size, "cell": sum(chain.cell_sizes)}
     return {f"{prefix}_{name}": Spec("FP32", ("B", size)) for name, size in sizes.items() if size}
