@@ -130,7 +130,7 @@ class ProgramReader {
       PackedMatrix matrix(field<Tensor>(from, "weight").data(), field<Tensor>(from, "bias").data(), 1, width, inputs, kernels->lanes);
       return stepwise([=, matrix = std::move(matrix)](Workspace& work, Rows in, Rows out, int rows) {
         for (int row = 0; row < rows && !work.abandoned(); row += kLinearRows) {
-          work.multiply(*kernels, matrix, {{{in[row], in.stride}}, {inputs}}, std::min(kLinearRows, rows - row), {out[row], out.stride});
+          work.multiply(*kernels, matrix, {in[row], in.stride}, std::min(kLinearRows, rows - row), {out[row], out.stride});
         }
       });
     }
@@ -180,7 +180,9 @@ class ProgramReader {
       }
       stage.constants = table;
       widest = std::max(widest, stage.weight.width());
-      scan->members = std::max(scan->members, Crew::members_for(stage.weight.packed(), 1));
+      const Packed& weight = stage.weight.packed();
+      // Fewer than could share it, since they have to beat one thread that looks ahead.
+      scan->members = std::max(scan->members, Crew::members_for(weight, weight.strips, 1) * 2 / 3);
     }
     scan->kernels = kernels_, scan->zeros = Buffer(widest);
     scan->reverse = field<bool>(from, "reverse"), scan->skips = field<bool>(cell, "skips");
@@ -188,6 +190,7 @@ class ProgramReader {
     scan->scratch_size = field<size_t>(cell, "scratch_size");
     scan->hidden_at = field<size_t>(from, "hidden_at"), scan->cell_at = field<size_t>(from, "cell_at");
     scan->target_column = field<int>(from, "target_column"), scan->elapsed = buffer(from, "elapsed");
+    scan->band = scan->choose_band();
     return scan;
   }
 
@@ -206,7 +209,7 @@ void construct(Engine* memory, const std::string& variant, int threads, int whol
   Engine& engine = *new (memory) Engine();
   engine.kernels = *found, engine.threads = threads, engine.operations = std::move(operations);
   for (const auto& operation : engine.operations) engine.members = std::max(engine.members, operation->members);
-  engine.members = std::clamp<size_t>(whole_cores, 1, engine.members);
+  engine.whole_cores = std::max(1, whole_cores);
   engine.slots = field<size_t>(program, "slots"), engine.widest = field<size_t>(program, "widest");
   for (const nb::handle axis : program.attr("axes")) {
     const nb::object time = axis.attr("time");

@@ -75,14 +75,15 @@ struct Crew::Board {
   std::atomic<bool> dismissed{false};
   const Clock::time_point started = Clock::now();
   alignas(128) int64_t offered = 0, helped = 0;  // blocks; the leader's own counts
-  // This round:
-  alignas(128) void (*call)(const void*, int, int);
-  const void* task;
-  int strips, grain, blocks;
+  alignas(128) Round round;
+  int blocks;
   std::atomic<bool> backwards{false};
   alignas(128) std::atomic<int> done{0};
 
-  int start_of(int64_t block) const { return std::min(strips, grain * int((strips + grain - 1) / grain * block / blocks)); }
+  int start_of(int64_t block) const {
+    const int grains = (round.strips + round.grain - 1) / round.grain;
+    return round.first + std::min(round.strips, round.grain * int(grains * block / blocks));
+  }
 
   // A member starts with the end of its run that it had last; another takes from the other end.
   int take_from(int member, bool is_own) {
@@ -91,7 +92,7 @@ struct Crew::Board {
       const bool last = backwards.load(std::memory_order_relaxed) == is_own;
       if (!shares[member].run.compare_exchange_weak(run, {run.first + !last, run.end - last})) continue;
       const int block = last ? run.end - 1 : run.first;
-      call(task, start_of(block), start_of(block + 1));
+      round.call(round.task, start_of(block), start_of(block + 1));
       run = shares[member].run.load(), ++taken;
     }
     return taken;
@@ -109,7 +110,7 @@ struct Crew::Board {
 
 bool Crew::has_cores() { return Clock::now() >= resting_until.load(); }
 
-Crew::Crew(int size) : board_(size > 1 ? std::make_shared<Board>(size) : nullptr) {
+Crew::Crew(int size) : size_(size), board_(size > 1 ? std::make_shared<Board>(size) : nullptr) {
   try {
     for (int member = 1; member < size; ++member) std::thread([board = board_, member] { board->help(member); }).detach();
   } catch (const std::system_error&) {
@@ -129,15 +130,14 @@ Crew::~Crew() {
 
 void Crew::dismiss() {
   if (board_) board_->dismissed = true;
-  board_.reset();
+  board_.reset(), size_ = 1;
 }
 
-void Crew::run_round(const Packed& weight, int rows, size_t most, bool backwards, void (*call)(const void*, int, int), const void* task) {
+void Crew::run_round(const Round& round, uint32_t members, bool backwards, size_t work_per_strip) {
   Board& board = *board_;
-  const uint32_t members = uint32_t(std::min(board.shares.size(), most));
-  const uint32_t each = (weight.strips + members * kBlockStrips - 1) / (members * kBlockStrips);
+  const uint32_t each = (round.strips + members * kBlockStrips - 1) / (members * kBlockStrips);
   const int blocks = members * each;
-  board.call = call, board.task = task, board.strips = weight.strips, board.grain = weight.grain, board.blocks = blocks;
+  board.round = round, board.blocks = blocks;
   board.backwards.store(backwards, std::memory_order_relaxed);
   board.done.store(0, std::memory_order_relaxed);
   for (uint32_t member = members; member--;) board.shares[member].run.store({member * each, (member + 1) * each}, std::memory_order_release);
@@ -145,7 +145,7 @@ void Crew::run_round(const Packed& weight, int rows, size_t most, bool backwards
   for (uint32_t member = 0; member < members; ++member) taken += board.take_from(member, member == 0);
   board.offered += blocks - each, board.helped += blocks - taken;
   const auto waited = wait_until([&] { return board.done.load() + taken == blocks; }, false);
-  const std::chrono::nanoseconds longest_block(kBlockStrips * weight.strip_stride * rows);  // well over what it takes
+  const std::chrono::nanoseconds longest_block(kBlockStrips * work_per_strip);  // well over what it takes
   if (waited > kStall + longest_block) {
     rest(kRestPerStall * waited);
     dismiss();

@@ -57,11 +57,14 @@ void Engine::advance(const Arrays& arrays, std::vector<Sequence>& sequences) con
   });
   size_t total = 0;
   for (const Sequence& sequence : sequences) total += sequence.length + overhead_steps;
-  const size_t count = sequences.size(), most_members = members > 1 && Crew::has_cores() ? members : 1;
-  const ThreadGroup workers(std::min(count * most_members, total * work_per_step / kWorkPerThread), threads);
+  const size_t count = sequences.size(), most_members = members > 1 && Crew::has_cores() ? std::min(members, whole_cores) : 1;
+  const size_t row_threads = std::max<size_t>(1, count / kLeaderSequences);
+  // Short of cores, a wide layer's few rows stay together: apart, each part would read all the weights.
+  const size_t most_threads = members > 1 && most_members == 1 ? row_threads : count * most_members;
+  const ThreadGroup workers(std::min(most_threads, total * work_per_step / kWorkPerThread), threads);
 
   // Threads take rows of their own where there are plenty, since they then never wait for one another.
-  const size_t crew_size = std::clamp<size_t>(workers.size() / std::max<size_t>(1, count / kLeaderSequences), 1, most_members);
+  const size_t crew_size = std::clamp<size_t>(workers.size() / row_threads, 1, most_members);
   const size_t leaders = std::min(count, workers.size() / crew_size);
 
   // Groups of about equal work, the same number for each leader.

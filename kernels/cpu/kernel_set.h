@@ -25,18 +25,18 @@ struct Rows {
   RNNSERVE_INLINE float* operator[](size_t row) const { return data + row * stride; }
 };
 
-// The left side of a product: one or two runs of columns, side by side.
+// What a stage's weight multiplies: one or two runs of columns, side by side.
 struct Operands {
   Rows rows[2];
   int sizes[2];  // the second is 0 if unused
 };
 
-// A [G, units, K] weight and its bias. Output vector v holds gate v % G of units v / G * lanes onwards, so that a
-// unit's gates are computed together. Vectors are stored in pairs: [strips][bias, then K rows][2][lanes].
+// A [G, units, depth] weight and its bias. Output vector v holds gate v % G of units v / G * lanes onwards, so that a
+// unit's gates are computed together. Vectors are stored in pairs: [strips][depth][2][lanes].
 struct Packed {
-  const float* data;
+  const float *data, *bias;
   size_t strip_stride;
-  int strips;
+  int strips, depth;
   int grain;  // this many strips hold whole units
 };
 
@@ -52,7 +52,10 @@ struct StageCall {
   Rows echo;             // a second copy of the target, if not null
   Rows constants;        // one row for each constant
   Rows elapsed;          // one column; null is ones
-  bool backwards;        // walk the weights from their end
+  bool backwards;        // walk the weights from their end: true at odd steps
+  int band;              // its size in strips, or 0 for no bands; see bands.h
+  Rows carried;          // null unless the step looks ahead; [lower, upper][even, odd step] sums
+  bool primed;           // the step before this one looked ahead
 };
 
 struct Normalisation {
@@ -64,7 +67,7 @@ struct KernelSet {
   const char* name;
   int lanes;
   // These two make the outputs of the weight's strips from `first` to `end`, in whole grains.
-  void (*linear)(const Packed& weight, const Operands& in, int rows, Rows out, int first, int end);
+  void (*linear)(const Packed& weight, Rows in, int rows, Rows out, int first, int end);
   void (*stage)(const StageCall& call, int first, int end);
   // The rest work in place.
   void (*activate)(Rows x, int rows, int width, Function function);

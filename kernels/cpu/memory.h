@@ -65,15 +65,15 @@ class PackedMatrix {
   PackedMatrix(const float* weight, const float* bias, size_t gates, size_t units, size_t depth, size_t lanes) {
     const size_t strip_floats = kStripVectors * lanes;
     width_ = round_up(gates * round_up(units, lanes), strip_floats);
-    const size_t strips = width_ / strip_floats, strip_stride = (1 + depth) * strip_floats;
-    buffer_ = Buffer(strips * strip_stride);
-    packed_ = {buffer_.data(), strip_stride, int(strips), gates == 3 ? 3 : 2};
+    const size_t strips = width_ / strip_floats, strip_stride = (depth | 1) * strip_floats;  // odd, for the cache's sets
+    buffer_ = Buffer(width_ + strips * strip_stride);
+    packed_ = {buffer_.data() + width_, buffer_.data(), strip_stride, int(strips), int(depth), gates == 3 ? 3 : 2};
     for (size_t gate = 0; gate < gates; ++gate) {
       for (size_t unit = 0; unit < units; ++unit) {
         const size_t output = (unit / lanes * gates + gate) * lanes + unit % lanes, row = gate * units + unit;
-        float* const column = buffer_.data() + output / strip_floats * strip_stride + output % strip_floats;
-        column[0] = bias[row];
-        for (size_t k = 0; k < depth; ++k) column[(1 + k) * strip_floats] = weight[row * depth + k];
+        float* const column = buffer_.data() + width_ + output / strip_floats * strip_stride + output % strip_floats;
+        buffer_.data()[output] = bias[row];
+        for (size_t k = 0; k < depth; ++k) column[k * strip_floats] = weight[row * depth + k];
       }
     }
   }
@@ -83,7 +83,7 @@ class PackedMatrix {
 
  private:
   Buffer buffer_;
-  Packed packed_{nullptr, 0, 0, 1};
+  Packed packed_{nullptr, nullptr, 0, 0, 0, 1};
   size_t width_ = 0;
 };
 

@@ -5,6 +5,8 @@ namespace {
 
 // Inputs are projected for several steps at once: enough rows to fill tiles, few enough to stay in cache.
 constexpr size_t kProjectedFloats = 16384, kMinProjectedRows = 48;
+constexpr size_t kMinBandedFloats = 24'000;  // less than this stays largely in L1
+constexpr int kBands = 8;
 
 // The vectors of each live sequence. The hidden state alternates between two buffers, by the parity of the step.
 class Spaces {
@@ -80,7 +82,26 @@ StageCall prepare_call(const Stage& stage, const Spaces& spaces, int parity) {
   return call;
 }
 
+// A step that looks ahead takes its bands one after another; any other shares out all its strips at once.
+void run_stage(const KernelSet& kernels, const StageCall& call, Crew& crew) {
+  const auto run_strips = [&](int first, int end) { kernels.stage(call, first, end); };
+  const int strips = call.weight.strips;
+  if (!call.carried.data) return crew.share(call.weight, 0, strips, call.rows, call.backwards, run_strips);
+  for (int turn = 0, last = (strips - 1) / call.band; turn <= last; ++turn) {
+    const int first = (call.backwards ? last - turn : turn) * call.band;
+    crew.share(call.weight, first, std::min(first + call.band, strips), 1, call.backwards, run_strips);
+  }
+}
+
 }  // namespace
+
+// Bands need a cell whose one product reads just what the last one made.
+int Scan::choose_band() const {
+  const Packed& weight = stages[0].weight.packed();
+  const bool fits = stages.size() == 1 && stages[0].sources[0].space == kPrevious && !skips;
+  if (!fits || weight.strips * weight.strip_stride < kMinBandedFloats) return 0;
+  return kBlockStrips * std::max(1, weight.strips / kBlockStrips / kBands);
+}
 
 void Scan::run(Workspace& work) const {
   const Axis& axis = work.axes[source.axis];
@@ -94,6 +115,11 @@ void Scan::run(Workspace& work) const {
   for (const Stage& stage : stages) projected_width += stage.input_weight.width();
   const int max_rows = int(std::max(kMinProjectedRows, kProjectedFloats / projected_width));
 
+  // Unless bands are too small to keep the whole crew busy.
+  const bool may_look_ahead =
+      band && axis.steps() > 1 && work.crew->size() <= std::max<size_t>(1, Crew::members_for(stages[0].weight.packed(), band, 1));
+  bool looks_ahead = false;
+
   for (int done = 0, count; done < axis.steps(); done += count) {
     const auto step_at = [&](int turn) { return reverse ? axis.steps() - 1 - done - turn : done + turn; };
     int rows = 0;
@@ -103,7 +129,7 @@ void Scan::run(Workspace& work) const {
     const Rows projected = work.projected.rows(rows, projected_width);
     Rows columns = projected;
     for (const Stage& stage : stages) {
-      work.multiply(*kernels, stage.input_weight, {{{in[first_row], in.stride}}, {source.width}}, rows, columns);
+      work.multiply(*kernels, stage.input_weight, {in[first_row], in.stride}, rows, columns);
       columns.data += stage.input_weight.width();
     }
 
@@ -118,8 +144,10 @@ void Scan::run(Workspace& work) const {
         call.projected = width ? Rows{sums, projected.stride} : Rows{zeros.data(), 0};
         call.elapsed = {times[row], times.stride};
         if (index + 1 == stages.size()) call.echo = {out[row], out.stride};
-        const auto run_blocks = [&](int first, int end) { kernels->stage(call, first, end); };
-        work.crew->share(call.weight, call.rows, call.backwards, run_blocks);
+        call.band = band, call.primed = looks_ahead;
+        looks_ahead = may_look_ahead && call.rows == 1;
+        call.carried = looks_ahead ? work.carried.rows(4, stages[0].weight.width()) : Rows{};
+        run_stage(*kernels, call, *work.crew);
         sums += width;
       }
       if (skips) spaces.undo_skipped(step, {times[row], times.stride}, {out[row], out.stride});

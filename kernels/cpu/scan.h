@@ -32,7 +32,9 @@ struct Scan : Operation {
   int target_column;
   BufferRef elapsed;
   Buffer zeros;  // stands for the input's sums, in a stage that has none
+  int band;      // as in StageCall
 
+  int choose_band() const;
   void run(Workspace& work) const override;
 };
 

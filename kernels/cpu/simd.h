@@ -14,7 +14,7 @@
 
 #include "kernel_set.h"
 
-#define RNNSERVE_UNROLL _Pragma("GCC unroll 16")
+#define RNNSERVE_UNROLL _Pragma("GCC unroll 24")
 
 #if RNNSERVE_LANES == 16 && defined(__AVX512F__)
 #define RNNSERVE_X86(operation) _mm512_##operation##_ps

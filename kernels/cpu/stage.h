@@ -1,8 +1,8 @@
 // One stage of a recurrent step: each tile of the product goes through the gates as soon as it is made.
 #pragma once
 
+#include "bands.h"
 #include "bundle.h"
-#include "product.h"
 
 namespace rnnserve::cpu {
 namespace {
@@ -33,27 +33,34 @@ RNNSERVE_INLINE void apply_gates(const StageCall& call, const Options& options, 
       store(echo[r] + at, result);
     }
   }
-  if constexpr (N > 1) apply_gates<Gates, (N + 1) / 2>(call, options, row, tile_rows, first, end, sums);
+  if constexpr (N > 1) apply_gates<Gates, N - 1>(call, options, row, tile_rows, first, end, sums);
 }
 
 template <StageKind Kind, class Options>
 void run_stage(const StageCall& call, const Options options, int first_strip, int end_strip) {
   using Gates = Cell<Kind>;
-  constexpr int block_panels = kBlockVectors / Gates::gates;
   constexpr bool rare = sizeof(Options) > sizeof(Standard) && Gates::gates > 1;  // not worth the code
-  constexpr int interleaved = rare ? 1 : smaller(block_panels, 4);
   const int panels = (call.units + kLanes - 1) / kLanes;
   alignas(64) float tile[kTileRows * kBlockVectors * kLanes];
-  const Rows sums{tile, kBlockVectors * kLanes};
-  const int blocks = (end_strip - first_strip + kBlockStrips - 1) / kBlockStrips;
-  for (int index = 0; index < blocks; ++index) {
-    const int strip = first_strip + (call.backwards ? blocks - 1 - index : index) * kBlockStrips;
-    const int strips = smaller(kBlockStrips, end_strip - strip);
+  // Pieces end at multiples of `span`, so none crosses a band. A single row has room for more gates at a time.
+  const int span = call.carried.data ? call.band : call.rows == 1 && !call.band ? kTileRows * kBlockStrips : kBlockStrips;
+  const int first_piece = first_strip / span, last_piece = (end_strip - 1) / span;
+  for (int turn = 0; turn <= last_piece - first_piece; ++turn) {
+    const int edge = (call.backwards ? last_piece - turn : first_piece + turn) * span;
+    const int strip = edge < first_strip ? first_strip : edge, strips = smaller(edge + span, end_strip) - strip;
     const int first = strip * kStripVectors / Gates::gates, end = smaller(panels, (strip + strips) * kStripVectors / Gates::gates);
+    const Terms terms = plain_terms(call, strip, Gates::gates);
     for (int row = 0, tile_rows; row < call.rows; row += tile_rows) {
-      tile_rows = next_tile_rows(call.rows - row);
-      multiply_block(call.weight, strip, strips, call.sources, row, tile_rows, sums, call.backwards);
-      apply_gates<Gates, interleaved>(call, options, row, tile_rows, first, end, sums);
+      tile_rows = next_tile(call.rows - row, kTileRows);
+      Rows sums{tile, kBlockVectors * kLanes};
+      if (call.carried.data) {
+        sums = multiply_and_look_ahead(call, strip, strips, Gates::gates);
+      } else if (call.rows == 1) {
+        multiply_row(call.weight, strip, strips, terms, tile, call.backwards);
+      } else {
+        multiply_rows(tile_rows, call.weight, strip, strips, terms, row, sums);
+      }
+      apply_gates<Gates, rare ? 1 : 4>(call, options, row, tile_rows, first, end, sums);
     }
   }
 }

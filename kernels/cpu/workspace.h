@@ -58,14 +58,14 @@ struct Workspace {
   std::vector<Axis> axes;
   Rows callers[kFirstWorkingSlot];
   std::vector<Buffer> slots;
-  Buffer projected, states;
+  Buffer projected, states, carried;
   std::vector<StageCall> calls;
   const uint8_t* abandoned_flag;  // may be null
   Crew* crew;
 
-  void multiply(const KernelSet& kernels, const PackedMatrix& matrix, const Operands& in, int rows, Rows out) const {
+  void multiply(const KernelSet& kernels, const PackedMatrix& matrix, Rows in, int rows, Rows out) const {
     const Packed& weight = matrix.packed();
-    crew->share(weight, rows, false, [&](int first, int end) { kernels.linear(weight, in, rows, out, first, end); });
+    crew->share(weight, 0, weight.strips, rows, false, [&](int first, int end) { kernels.linear(weight, in, rows, out, first, end); });
   }
 
   // Long loops ask this, and leave the rest undone.
@@ -79,7 +79,7 @@ struct Workspace {
   float* state(size_t index) const { return callers[kStates][sequences[index].index]; }
 
   size_t bytes() const {
-    size_t floats = projected.capacity() + states.capacity();
+    size_t floats = projected.capacity() + states.capacity() + carried.capacity();
     for (const Buffer& slot : slots) floats += slot.capacity();
     return sizeof(float) * floats;
   }

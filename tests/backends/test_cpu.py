@@ -137,6 +137,23 @@ def test_answers_are_bit_identical_alone_batched_and_chunked(variant, name, leng
     assert carry.states.tobytes() == b"".join(states.tobytes() for _, states in alone)
 
 
+@pytest.mark.parametrize("hidden", [97, 160, 203, 530])
+@pytest.mark.parametrize("kind", ["gru", "lstm_peepholes", "rnn_tanh", "cfc"])
+def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng, variant, kind, hidden):
+    """The longest row is alone from an odd step or an even one, and for more than a chunk."""
+    for reverse, lengths in [((False,), [9, 3, 1]), ((False,), [4, 200]), (BOTH, [8, 3]), (BOTH, [2, 7])]:
+        graph = chain([recurrent(rng, kind, 3, hidden, reverse)])
+        backend, (batch, carry) = CpuBackend(graph, 1, variant), random_work(rng, graph, lengths)
+        assert_matches_reference(backend, graph, batch, Carry.join([carry]))
+        timespans = None if batch.timespans is None else np.tile(batch.timespans, 2)
+        twins = Batch(np.tile(batch.steps, (2, 1)), lengths * 2, lengths * 2, timespans)  # so no row is ever alone
+        expected = backend.advance(twins, Carry.join([carry, carry]))[: sum(lengths)].tobytes()
+        for cuts in [()] if reverse == BOTH else [(), (1, 2, 5)]:
+            alone = [run_row(backend, graph, batch, carry, row, cuts)[0] for row in range(len(lengths))]
+            assert np.concatenate(alone).tobytes() == expected
+        assert backend.advance(batch, carry).tobytes() == expected
+
+
 @pytest.mark.parametrize("reverse", [(False,), BOTH])
 def test_threads_do_not_change_answers(rng, variant, reverse):
     graph = chain([recurrent(rng, "lstm", 30, 70, reverse)])
@@ -154,10 +171,10 @@ def test_threads_do_not_change_answers(rng, variant, reverse):
 
 
 @pytest.mark.parametrize("lengths", [[150], [40, 1, 33, 7], [9] * 30], ids=len)
-@pytest.mark.parametrize("kind", ["gru", "lstm", "cfc"])
-def test_threads_that_share_a_step_do_not_change_answers(rng, variant, kind, lengths, monkeypatch):
+@pytest.mark.parametrize(("kind", "hidden"), [("gru", 290), ("lstm", 290), ("cfc", 290), ("gru", 530), ("lstm", 530)])
+def test_threads_that_share_a_step_do_not_change_answers(rng, variant, kind, hidden, lengths, monkeypatch):
     monkeypatch.setattr("rnnserve.backends.cpu._core_time", lambda: 7)  # more than there are, so helpers are held up
-    graph = chain([recurrent(rng, kind, 30, 290, (False, True)), linear(rng, 580, 401)])
+    graph = chain([recurrent(rng, kind, 30, hidden, (False, True)), linear(rng, 2 * hidden, 401)])
     batch, carry = random_work(rng, graph, lengths)
 
     def run(threads):

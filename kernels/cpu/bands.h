@@ -1,0 +1,55 @@
+// Two steps of one sequence for one reading of the recurrent weights, whose speed from the cache is what limits it.
+//
+// The units are cut into bands. A band's weights have three runs of columns: `lower` reads the state of the bands before
+// it, `own` its own, and `upper` those after. An even step takes the bands first to last, so when it comes to one, the
+// new state of those before is known: `lower` multiplies the old state and the new at once, and the second sum is carried
+// to the next step. That step goes last to first and does the same with `upper`. So each reads little over half the weights.
+//
+// A banded sum is (bias + lower + own) + upper, also in a step that does not look ahead, so that both round alike.
+#pragma once
+
+#include "product.h"
+
+namespace rnnserve::cpu {
+namespace {
+
+struct Columns {
+  int first, end;
+};
+
+// Of the band that holds `strip`.
+RNNSERVE_INLINE Columns own_columns(const StageCall& call, int strip, int gates) {
+  const int units = call.band * kStripFloats / gates, first = strip / call.band * units;
+  return {first, smaller(first + units, call.weight.depth)};
+}
+
+RNNSERVE_INLINE Term term_of(Rows state, Columns columns, const float* start, bool adds) {
+  return {{state.data + columns.first, state.stride}, columns.first, columns.end - columns.first, start, adds};
+}
+
+// For a step that does not look ahead. Without bands, each source is a term.
+RNNSERVE_INLINE Terms plain_terms(const StageCall& call, int strip, int gates) {
+  const Operands& in = call.sources;
+  const int depth = call.weight.depth, split = call.band ? own_columns(call, strip, gates).end : in.sizes[0];
+  const Term rest = call.band ? term_of(in.rows[0], {split, depth}, nullptr, true) : Term{in.rows[1], split, depth - split, nullptr, true};
+  return {{term_of(in.rows[0], {0, split}, call.weight.bias, false), rest}, split < depth ? 2 : 1};
+}
+
+// Returns this step's sums for `strips`, which are all in one band.
+RNNSERVE_INLINE Rows multiply_and_look_ahead(const StageCall& call, int strip, int strips, int gates) {
+  const Packed& weight = call.weight;
+  const Columns own = own_columns(call, strip, gates);
+  const bool odd = call.backwards;
+  float* const even_state = (odd ? call.target : call.sources.rows[0]).data;
+  const Rows states{even_state, size_t((odd ? call.sources.rows[0] : call.target).data - even_state)};  // [even, odd step]
+  const size_t at = strip * kStripFloats, stride = call.carried.stride;
+  const Rows lower{call.carried[0] + at, stride}, upper{call.carried[2] + at, stride}, sums{upper[odd], 0};
+  // A first step has nothing carried, so it reads both runs, and the next overwrites the sum that could not yet be right.
+  if (!odd || !call.primed) multiply_strips<2>(weight, strip, strips, {{term_of(states, {0, own.first}, weight.bias, false)}, 1}, 0, lower);
+  if (odd || !call.primed) multiply_strips<2>(weight, strip, strips, {{term_of(states, {own.end, weight.depth}, nullptr, false)}, 1}, 0, upper);
+  multiply_strips<1>(weight, strip, strips, {{term_of(states, own, call.carried[odd], own.end < weight.depth)}, 1}, odd, sums);
+  return sums;
+}
+
+}  // namespace
+}  // namespace rnnserve::cpu
