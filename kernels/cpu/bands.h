@@ -3,7 +3,8 @@
 // The units are cut into bands. A band's weights have three runs of columns: `lower` reads the state of the bands before
 // it, `own` its own, and `upper` those after. An even step takes the bands first to last, so when it comes to one, the
 // new state of those before is known: `lower` multiplies the old state and the new at once, and the second sum is carried
-// to the next step. That step goes last to first and does the same with `upper`. So each reads little over half the weights.
+// to the next step. That step goes last to first and does the same with `upper`. With n bands, a step reads
+// (n + 1) / 2n of the weights.
 //
 // A banded sum is (bias + lower + own) + upper, also in a step that does not look ahead, so that both round alike.
 #pragma once
@@ -42,12 +43,17 @@ RNNSERVE_INLINE Rows multiply_and_look_ahead(const StageCall& call, int strip, i
   const bool odd = call.backwards;
   float* const even_state = (odd ? call.target : call.sources.rows[0]).data;
   const Rows states{even_state, size_t((odd ? call.sources.rows[0] : call.target).data - even_state)};  // [even, odd step]
-  const size_t at = strip * kStripFloats, stride = call.carried.stride;
-  const Rows lower{call.carried[0] + at, stride}, upper{call.carried[2] + at, stride}, sums{upper[odd], 0};
+  const Rows lower = call.carried, upper{call.carried[2], lower.stride};  // likewise
+  const auto from_strip = [&](Rows rows) { return Rows{rows.data + strip * kStripFloats, rows.stride}; };
+  const auto for_both_steps = [&](Columns columns, const float* start, Rows out) {
+    multiply_strips<2>(weight, strip, strips, {{term_of(states, columns, start, false)}, 1}, 0, from_strip(out));
+  };
   // A first step has nothing carried, so it reads both runs, and the next overwrites the sum that could not yet be right.
-  if (!odd || !call.primed) multiply_strips<2>(weight, strip, strips, {{term_of(states, {0, own.first}, weight.bias, false)}, 1}, 0, lower);
-  if (odd || !call.primed) multiply_strips<2>(weight, strip, strips, {{term_of(states, {own.end, weight.depth}, nullptr, false)}, 1}, 0, upper);
-  multiply_strips<1>(weight, strip, strips, {{term_of(states, own, call.carried[odd], own.end < weight.depth)}, 1}, odd, sums);
+  if (!odd || !call.primed) for_both_steps({0, own.first}, weight.bias, lower);
+  if (odd || !call.primed) for_both_steps({own.end, weight.depth}, nullptr, upper);
+  const int now = odd;  // this step's row
+  const Rows sums = from_strip({upper[now], 0});
+  multiply_strips<1>(weight, strip, strips, {{term_of(states, own, lower[now], own.end < weight.depth)}, 1}, now, sums);
   return sums;
 }
 

@@ -59,7 +59,7 @@ void Engine::advance(const Arrays& arrays, std::vector<Sequence>& sequences) con
   for (const Sequence& sequence : sequences) total += sequence.length + overhead_steps;
   const size_t count = sequences.size(), most_members = members > 1 && Crew::has_cores() ? std::min(members, whole_cores) : 1;
   const size_t row_threads = std::max<size_t>(1, count / kLeaderSequences);
-  // Short of cores, a wide layer's few rows stay together: apart, each part would read all the weights.
+  // With no second whole core, now or by quota, a wide layer's few rows stay together: each part would read all the weights.
   const size_t most_threads = members > 1 && most_members == 1 ? row_threads : count * most_members;
   const ThreadGroup workers(std::min(most_threads, total * work_per_step / kWorkPerThread), threads);
 

@@ -6,7 +6,7 @@ namespace {
 // Inputs are projected for several steps at once: enough rows to fill tiles, few enough to stay in cache.
 constexpr size_t kProjectedFloats = 16384, kMinProjectedRows = 48;
 constexpr size_t kMinBandedFloats = 24'000;  // less than this stays largely in L1
-constexpr int kBands = 8;
+constexpr int kLeastBands = 8;               // where there are that many blocks
 
 // The vectors of each live sequence. The hidden state alternates between two buffers, by the parity of the step.
 class Spaces {
@@ -83,7 +83,7 @@ StageCall prepare_call(const Stage& stage, const Spaces& spaces, int parity) {
 }
 
 // A step that looks ahead takes its bands one after another; any other shares out all its strips at once.
-void run_stage(const KernelSet& kernels, const StageCall& call, Crew& crew) {
+void share_stage(const KernelSet& kernels, const StageCall& call, Crew& crew) {
   const auto run_strips = [&](int first, int end) { kernels.stage(call, first, end); };
   const int strips = call.weight.strips;
   if (!call.carried.data) return crew.share(call.weight, 0, strips, call.rows, call.backwards, run_strips);
@@ -95,12 +95,12 @@ void run_stage(const KernelSet& kernels, const StageCall& call, Crew& crew) {
 
 }  // namespace
 
-// Bands need a cell whose one product reads just what the last one made.
+// Bands need a cell whose one product reads just the previous step's hidden state.
 int Scan::choose_band() const {
   const Packed& weight = stages[0].weight.packed();
   const bool fits = stages.size() == 1 && stages[0].sources[0].space == kPrevious && !skips;
-  if (!fits || weight.strips * weight.strip_stride < kMinBandedFloats) return 0;
-  return kBlockStrips * std::max(1, weight.strips / kBlockStrips / kBands);
+  if (!fits || weight.strips <= kBlockStrips || weight.strips * weight.strip_stride < kMinBandedFloats) return 0;
+  return kBlockStrips * std::max(1, weight.strips / kBlockStrips / kLeastBands);
 }
 
 void Scan::run(Workspace& work) const {
@@ -115,7 +115,7 @@ void Scan::run(Workspace& work) const {
   for (const Stage& stage : stages) projected_width += stage.input_weight.width();
   const int max_rows = int(std::max(kMinProjectedRows, kProjectedFloats / projected_width));
 
-  // Unless bands are too small to keep the whole crew busy.
+  // A crew looks ahead only if one band keeps all of it busy.
   const bool may_look_ahead =
       band && axis.steps() > 1 && work.crew->size() <= std::max<size_t>(1, Crew::members_for(stages[0].weight.packed(), band, 1));
   bool looks_ahead = false;
@@ -147,7 +147,7 @@ void Scan::run(Workspace& work) const {
         call.band = band, call.primed = looks_ahead;
         looks_ahead = may_look_ahead && call.rows == 1;
         call.carried = looks_ahead ? work.carried.rows(4, stages[0].weight.width()) : Rows{};
-        run_stage(*kernels, call, *work.crew);
+        share_stage(*kernels, call, *work.crew);
         sums += width;
       }
       if (skips) spaces.undo_skipped(step, {times[row], times.stride}, {out[row], out.stride});

@@ -42,8 +42,10 @@ void run_stage(const StageCall& call, const Options options, int first_strip, in
   constexpr bool rare = sizeof(Options) > sizeof(Standard) && Gates::gates > 1;  // not worth the code
   const int panels = (call.units + kLanes - 1) / kLanes;
   alignas(64) float tile[kTileRows * kBlockVectors * kLanes];
-  // Pieces end at multiples of `span`, so none crosses a band. A single row has room for more gates at a time.
-  const int span = call.carried.data ? call.band : call.rows == 1 && !call.band ? kTileRows * kBlockStrips : kBlockStrips;
+  // Pieces end at multiples of `span`, so none crosses a band.
+  int span = kBlockStrips;
+  if (call.rows == 1 && !call.band) span *= kTileRows;  // one row leaves room for more gates at a time
+  if (call.carried.data) span = call.band;
   const int first_piece = first_strip / span, last_piece = (end_strip - 1) / span;
   for (int turn = 0; turn <= last_piece - first_piece; ++turn) {
     const int edge = (call.backwards ? last_piece - turn : first_piece + turn) * span;

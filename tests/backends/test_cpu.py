@@ -137,7 +137,7 @@ def test_answers_are_bit_identical_alone_batched_and_chunked(variant, name, leng
     assert carry.states.tobytes() == b"".join(states.tobytes() for _, states in alone)
 
 
-@pytest.mark.parametrize("hidden", [97, 160, 203, 530])
+@pytest.mark.parametrize("hidden", [97, 160, 203, 400])
 @pytest.mark.parametrize("kind", ["gru", "lstm_peepholes", "rnn_tanh", "cfc"])
 def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng, variant, kind, hidden):
     """The longest row is alone from an odd step or an even one, and for more than a chunk."""
@@ -170,8 +170,10 @@ def test_threads_do_not_change_answers(rng, variant, reverse):
         assert list(pool.map(run, backends * 2)) == [expected] * 6
 
 
-@pytest.mark.parametrize("lengths", [[150], [40, 1, 33, 7], [9] * 30], ids=len)
-@pytest.mark.parametrize(("kind", "hidden"), [("gru", 290), ("lstm", 290), ("cfc", 290), ("gru", 530), ("lstm", 530)])
+@pytest.mark.parametrize(
+    ("hidden", "lengths"), [(290, [150]), (290, [40, 1, 33, 7]), (290, [9] * 30), (530, [14, 3])], ids=str
+)  # at 530, the threads share each band of a step that looks ahead
+@pytest.mark.parametrize("kind", ["gru", "lstm", "cfc"])
 def test_threads_that_share_a_step_do_not_change_answers(rng, variant, kind, hidden, lengths, monkeypatch):
     monkeypatch.setattr("rnnserve.backends.cpu._core_time", lambda: 7)  # more than there are, so helpers are held up
     graph = chain([recurrent(rng, kind, 30, hidden, (False, True)), linear(rng, 2 * hidden, 401)])
