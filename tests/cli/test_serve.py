@@ -1,4 +1,3 @@
-import re
 import socket
 import subprocess
 import sys
@@ -36,8 +35,7 @@ def test_a_port_in_use():
 
 
 def test_the_help_and_the_manual_name_every_setting():
-    shown = run_cli("serve", "--help", env={"COLUMNS": "250", "TERMINAL_WIDTH": "250"}).stdout
-    shown = re.sub(r"\x1b\[[0-9;]*m", "", shown)
+    shown = run_cli("serve", "--help", env={"COLUMNS": "80"}).stdout
     manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
     for name in Settings.model_fields:
         flag = "--" + name.replace("_", "-")

@@ -61,7 +61,7 @@ def test_every_variable_is_a_setting():
 def test_every_command_and_flag_exists():
     (program,), (command, *_) = (json.loads(*found(rf"^{word} (.*)", DOCKERFILE)) for word in ("ENTRYPOINT", "CMD"))
     assert program in PROJECT["scripts"]
-    offered = found(r"--[a-z-]+", run_cli(command, "--help", env={"COLUMNS": "300", "TERM": "dumb"}).stdout)
+    offered = found(r"--[a-z-]+", run_cli(command, "--help").stdout)
     uses = found(r"(?:\bserve /models|cmd\+=|add_argument)(.*)")
     assert found(r"--[a-z-]+", " ".join(uses)) <= offered
 

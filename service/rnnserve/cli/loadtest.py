@@ -27,17 +27,17 @@ def _finite(value: float | None) -> float | None:
     return value
 
 
-def _option(panel: str, meaning: str, **settings: Any) -> Any:
+def _option(meaning: str, **settings: Any) -> Any:
     check = _finite if "min" in settings else None
-    return typer.Option(help=meaning, rich_help_panel=panel, callback=check, **settings)
+    return typer.Option(help=meaning, callback=check, **settings)
 
 
 def _load(meaning: str, least: float, most: float, metavar: str = "N") -> Any:
-    return _option("Load", meaning, min=least, max=most, metavar=metavar)
+    return _option(meaning, min=least, max=most, metavar=metavar)
 
 
 def _threshold(meaning: str, most: float | None = None) -> Any:
-    return _option("Thresholds: exit status 3 if one is missed", meaning, min=0, max=most, metavar="N")
+    return _option(f"{meaning} Exit status 3 if missed.", min=0, max=most, metavar="N")
 
 
 def loadtest(
@@ -49,25 +49,19 @@ def loadtest(
     ] = None,
     rate: Annotated[float | None, _load("Open loop: requests a second, whatever the replies do.", 0.001, 1e7)] = None,
     max_connections: Annotated[int | None, _load("The most that --rate may open. Default: 512.", 1, 50_000)] = None,
-    sweep: Annotated[
-        bool, typer.Option("--sweep", help="Rise to --concurrency or --rate; find the knee.", rich_help_panel="Load")
-    ] = False,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Rise to --concurrency or --rate; find the knee.")] = False,
     duration: Annotated[float, _load("The time measured, at each load.", 0.1, 86_400, "SECONDS")] = 10,
     warmup: Annotated[float, _load("The time before that, not measured.", 0, 86_400, "SECONDS")] = 1,
     timeout: Annotated[float, _load("The time that a request may take.", 0.001, 3600, "SECONDS")] = 10,
     processes: Annotated[int, _load("Processes that share the load.", 1, 256)] = 1,
     length: Annotated[
-        str | None, _option("Requests", "Steps, or a range such as 1-200. Default: 32; 1 in a stream.", metavar="T")
+        str | None, _option("Steps, or a range such as 1-200. Default: 32; 1 in a stream.", metavar="T")
     ] = None,
-    sequences: Annotated[
-        int | None, _option("Requests", "Sequences in a request. Default: 1.", min=1, metavar="B")
-    ] = None,
-    output_steps: Annotated[OutputSteps | None, _option("Requests", "The outputs to ask for. Default: all.")] = None,
-    stream: Annotated[
-        bool, typer.Option("--stream", help="Send chunks, to a stream for each connection.", rich_help_panel="Requests")
-    ] = False,
+    sequences: Annotated[int | None, _option("Sequences in a request. Default: 1.", min=1, metavar="B")] = None,
+    output_steps: Annotated[OutputSteps | None, _option("The outputs to ask for. Default: all.")] = None,
+    stream: Annotated[bool, typer.Option("--stream", help="Send chunks, to a stream for each connection.")] = False,
     replay: Annotated[
-        Path | None, _option("Requests", "Send this file's JSON body, or each line's in turn.", metavar="FILE")
+        Path | None, _option("Send this file's JSON body, or each line's in turn.", metavar="FILE")
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the results as JSON.")] = False,
     plot: Annotated[

@@ -12,7 +12,8 @@ from rnnserve.cli.run import run
 from rnnserve.cli.serve import serve
 from rnnserve.errors import Error
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Plain help, since Rich's tables cut long flags and variables short in 80 columns.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (serve, inspect, run, loadtest):
     app.command()(command)
 

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 
 
 def _table(text: str, metavar: str, **more: Any) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="For a table", show_default=False, **more)
+    return typer.Option(help=f"Tables: {text}", metavar=metavar, show_default=False, **more)
 
 
 def run(
@@ -48,15 +48,15 @@ def run(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file to write; a table's is .csv, .tsv or .parquet.")
     ] = None,
-    features: Annotated[str | None, _table("The model's inputs in order, if it does not name them.", "A,B")] = None,
-    group_by: Annotated[list[str] | None, _table("Each value is a sequence. May be repeated.", "COLUMN")] = None,
-    time: Annotated[str | None, _table("Orders each sequence, and gives a CfC its timespans.", "COLUMN")] = None,
-    time_unit: Annotated[str | None, _table("A timespan of 1, such as days or 15min.", "UNIT")] = None,
-    date_format: Annotated[str | None, _table("Of the time column, such as %d/%m/%Y.", "FORMAT")] = None,
-    window: Annotated[int | None, _table("Answer each row from its last N rows alone.", "N", min=1, max=2**31)] = None,
-    fill: Annotated[str | None, _table("For cells that hold no number.", "forward|NUMBER")] = None,
-    decimal: Annotated[str | None, _table("The decimal mark, where the numbers do not show it.", ".|,")] = None,
-    encoding: Annotated[str | None, _table("If not UTF-8, UTF-16 or Windows-1252.", "NAME")] = None,
+    features: Annotated[str | None, _table("the model's inputs in order, if it does not name them.", "A,B")] = None,
+    group_by: Annotated[list[str] | None, _table("each value is a sequence. May be repeated.", "COLUMN")] = None,
+    time: Annotated[str | None, _table("orders each sequence, and gives a CfC its timespans.", "COLUMN")] = None,
+    time_unit: Annotated[str | None, _table("a timespan of 1, such as days or 15min.", "UNIT")] = None,
+    date_format: Annotated[str | None, _table("of the time column, such as %d/%m/%Y.", "FORMAT")] = None,
+    window: Annotated[int | None, _table("answer each row from its last N rows alone.", "N", min=1, max=2**31)] = None,
+    fill: Annotated[str | None, _table("for cells that hold no number.", "forward|NUMBER")] = None,
+    decimal: Annotated[str | None, _table("the decimal mark, where the numbers do not show it.", ".|,")] = None,
+    encoding: Annotated[str | None, _table("if not UTF-8, UTF-16 or Windows-1252.", "NAME")] = None,
 ) -> None:
     """Run a table or one request, with no server. A request gets the reply that `infer` would give."""
     start_logging(level=logging.WARNING)

@@ -66,18 +66,16 @@ def _parameter(name: str, field: FieldInfo) -> Parameter:
     """A flag that only collects its text: Settings reads it, as it reads the variable."""
     default = f"{field.default:g}" if isinstance(field.default, float) else field.default
     shown = "" if default is None or default is False or default == () else f" Default: {default}."
-    panel = next((title for word, title in _PANELS if word in name), "Options")
     help_text = f"{field.description}{shown} {variable(name)}"
     if field.annotation is bool:
-        kind: Any = Annotated[bool | None, typer.Option(help=help_text, show_default=False, rich_help_panel=panel)]
+        kind: Any = Annotated[bool | None, typer.Option(help=help_text, show_default=False)]
     else:
         metavar = "N" if isinstance(field.default, int | float) or name == "threads" else "TEXT"
-        kind = Annotated[str | None, typer.Option(_flag(name), help=help_text, metavar=metavar, rich_help_panel=panel)]
+        kind = Annotated[str | None, typer.Option(_flag(name), help=help_text, metavar=metavar)]
     return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=kind)
 
 
-_PANELS = (("stream", "Streams"), ("max_", "Limits"), ("batch_", "Limits"), ("timeout", "Times"), ("delay", "Times"))
-_PATHS = typer.Argument(metavar="[PATH]...", help="Model files, manifests, or folders of them.", show_default=False)
+_PATHS = typer.Argument(metavar="PATH", help="Model files, manifests, or folders of them.", show_default=False)
 _PARAMETERS = [
     Parameter("paths", Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[list[Path] | None, _PATHS]),
     *(_parameter(name, field) for name, field in Settings.model_fields.items()),

@@ -63,7 +63,7 @@ class Settings(BaseSettings):
     """The origins whose pages may call the server, with commas between them, or * for any."""
 
     log_format: Literal["plain", "json"] = "plain"
-    """How log lines are written."""
+    """How log lines are written: plain or json."""
     access_log: bool = False
     """Log every request."""
 
