@@ -10,12 +10,12 @@ from rnnserve.backends.reference import ReferenceBackend
 from rnnserve.errors import LoadError
 from rnnserve.examples import check_example
 from rnnserve.formats.builder import chain
-from rnnserve.formats.loader import read_model
 from rnnserve.loading import load
 from rnnserve.model import layers
 from rnnserve.model.layers.functions import RELU
 from tests.support.chains import BOTH, assert_close, linear, norm, recurrent
 from tests.support.manifests import function, pool, save_example, save_manifest, save_weights
+from tests.support.records import read_model
 from tests.support.server import run_cli
 
 EXAMPLE = 'example = "example.json"'

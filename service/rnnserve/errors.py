@@ -70,7 +70,7 @@ class NotFoundError(Error):
 
 
 class ConflictError(Error):
-    """The request disagrees with what the server holds: `model_changed`, `wrong_position`, `stream_exists`."""
+    """The request disagrees with what the server holds: the codes of status 409, such as `wrong_position`."""
 
     code = "model_changed"
 

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import rnnserve
-from rnnserve.formats.loader import read_model
 from tests.support import tutorials
 from tests.support.chains import assert_close, linear, recurrent, reference_model
 from tests.support.manifests import save_manifest, save_weights
+from tests.support.records import read_model
 from tests.support.server import run_cli
 
 

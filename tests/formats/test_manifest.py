@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from rnnserve.errors import LoadError
 from rnnserve.formats import pytorch
 from rnnserve.formats.builder import chain
-from rnnserve.formats.loader import read_model
 from rnnserve.model import layers
 from tests.support.chains import linear, recurrent
 from tests.support.manifests import function, pool, save_manifest, save_weights
+from tests.support.records import read_model
 
 CLEAN = """\
 format = 1

@@ -6,10 +6,10 @@ import pytest
 from onnx import helper, numpy_helper
 
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import read_model
 from rnnserve.formats.scan import find_models, model_files, model_name
 from tests.support.chains import recurrent
 from tests.support.manifests import save_manifest, save_weights
+from tests.support.records import read_model
 
 
 @pytest.fixture

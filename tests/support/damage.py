@@ -7,7 +7,7 @@ import pytest
 from hypothesis import strategies as st
 
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import read_model
+from tests.support.records import read_model
 
 # Each is (where, how many bytes go, what comes in their place). The long runs make huge lengths.
 EDITS = st.lists(

@@ -3,9 +3,9 @@
 import json
 from pathlib import Path
 
-from rnnserve.formats.loader import read_model
 from rnnserve.model.state import State
 from tests.support.chains import assert_close
+from tests.support.records import read_model
 
 PYTORCH_FIXTURES = Path(__file__).parents[1] / "fixtures" / "pytorch"
 PYTORCH_CASES = sorted(folder.name for folder in (PYTORCH_FIXTURES / "cases").iterdir())

@@ -82,12 +82,8 @@ class Opened:
             return read_example(manifest.example, manifest.atol, manifest.rtol)
 
 
-def read_model(path: Path) -> Record:
-    """As layers. `path` is a model file, a manifest, or a folder with one model. Every failure is a LoadError."""
-    return assemble(open_model(path))
-
-
 def open_model(path: Path) -> Opened:
+    """`path` is a model file, a manifest, or a folder with one model. Every failure is a LoadError."""
     with error_context(path):
         path = locate(path)
     return open_located(path)

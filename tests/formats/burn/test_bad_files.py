@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from rnnserve.formats import detect
 from rnnserve.formats.burn import recorder
-from rnnserve.formats.loader import read_model
 from tests.formats.burn.cases import CASES, FIXTURES, write_manifest
 from tests.support.damage import EDITS, edited, loaded_or_refused, memory_under, refusal
+from tests.support.records import read_model
 from tests.support.server import run_cli
 
 # Each container, and each way of laying out a tensor

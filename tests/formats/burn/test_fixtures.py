@@ -7,11 +7,11 @@ import pytest
 
 import rnnserve
 from rnnserve.backends.cpu import CpuBackend, available_variants
-from rnnserve.formats.loader import read_model
 from rnnserve.model.layers import PositionalEncoding
 from rnnserve.runtime import Model
 from tests.formats.burn.cases import CASES, FIXTURES, SAMPLE
 from tests.support.chains import assert_close, reference_model
+from tests.support.records import read_model
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -11,10 +11,11 @@ import pytest
 import rnnserve
 from rnnserve.cli.inspect import inspect
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import open_weights, read_model
+from rnnserve.formats.loader import open_weights
 from tests.formats.burn.cases import CASES, FIXTURES, write_manifest
 from tests.support.chains import reference_model
 from tests.support.damage import refusal
+from tests.support.records import read_model
 from tests.support.server import run_cli
 
 GRU = {"type": "gru"}

@@ -8,11 +8,12 @@ import pytest
 import rnnserve
 from rnnserve.cli.inspect import inspect
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import open_weights, read_model
+from rnnserve.formats.loader import open_weights
 from rnnserve.formats.manifest.entries import _STORED_TYPES
 from rnnserve.formats.source import LayerSpec
 from tests.formats.burn.cases import CASES, FIXTURES, write_manifest
 from tests.support.damage import refusal
+from tests.support.records import read_model
 
 
 def fingerprint(path):

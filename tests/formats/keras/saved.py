@@ -10,7 +10,7 @@ import h5py
 import pytest
 
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import read_model
+from tests.support.records import read_model
 
 FIXTURES = Path(__file__).parents[2] / "fixtures" / "keras"
 

@@ -20,7 +20,6 @@ from rnnserve.errors import LoadError
 from rnnserve.formats.keras import hdf5
 from rnnserve.formats.keras.archive import open_archive
 from rnnserve.formats.keras.lowering import lower
-from rnnserve.formats.loader import read_model
 from tests.formats.keras.saved import (
     FILES,
     GRAPH_FILES,
@@ -32,6 +31,7 @@ from tests.formats.keras.saved import (
     write,
     zipped,
 )
+from tests.support.records import read_model
 
 ZIP, LEGACY = "3.16.0/gru.keras", "2.22.0/gru.h5"
 KERNELS = {ZIP: "layers/dense/vars/0", LEGACY: "model_weights/dense/dense/kernel:0"}

@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from rnnserve.formats.loader import read_model
 from rnnserve.loading import load
 from tests.formats.keras.graphs import GRAPHS, check, rows_of
 from tests.formats.keras.saved import GRAPH_FILES, members_of, write, zipped
 from tests.support.chains import assert_close, reference_model
+from tests.support.records import read_model
 
 both_versions = pytest.mark.parametrize("version", ["2.22.0", "3.16.0"])
 

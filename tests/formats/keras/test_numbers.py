@@ -8,7 +8,6 @@ import h5py
 import pytest
 
 import rnnserve
-from rnnserve.formats.loader import read_model
 from rnnserve.loading import load
 from tests.formats.keras.saved import (
     FILES,
@@ -22,6 +21,7 @@ from tests.formats.keras.saved import (
     zipped,
 )
 from tests.support.chains import assert_close, reference_model
+from tests.support.records import read_model
 from tests.support.server import serve
 
 TOLERANCE = 2e-5

@@ -8,12 +8,12 @@ import pytest
 
 import rnnserve
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import read_model
 from rnnserve.formats.scan import find_models, model_name
 from tests.formats.keras.saved import members_of, refusal
 from tests.formats.keras.weights import SAVED, assert_matches, install
 from tests.support.chains import assert_close, reference_model
 from tests.support.manifests import save_manifest
+from tests.support.records import read_model
 from tests.support.server import serve
 
 WEIGHTS, CONFIG = "2.22.0/stack.weights2.h5", SAVED["2.22.0/stack.json"]

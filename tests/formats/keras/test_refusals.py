@@ -8,7 +8,6 @@ import sys
 
 import pytest
 
-from rnnserve.formats.loader import read_model
 from tests.formats.keras.saved import (
     FILES,
     MODELS,
@@ -21,6 +20,7 @@ from tests.formats.keras.saved import (
     write,
     zipped,
 )
+from tests.support.records import read_model
 from tests.support.server import run_cli
 
 REASONS = {

@@ -8,12 +8,12 @@ import rnnserve
 from rnnserve.errors import LoadError
 from rnnserve.formats.detect import open_source
 from rnnserve.formats.diagnose.draft import draft_for
-from rnnserve.formats.loader import read_model
 from tests.formats.keras.graphs import check, rows_of
 from tests.formats.keras.saved import members_of, refusal
 from tests.formats.keras.weights import SAVED, WEIGHTS_FILES, assert_matches, case, install, stem
 from tests.support.chains import reference_model
 from tests.support.manifests import save_manifest
+from tests.support.records import read_model
 
 UNDRAWN = ("cfc_ncp", "cfc_ncp_folded")
 LAYERS = {

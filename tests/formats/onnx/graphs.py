@@ -7,7 +7,7 @@ from onnx import TensorProto, ValueInfoProto, helper, numpy_helper
 
 import rnnserve
 from rnnserve.errors import LoadError
-from rnnserve.formats.loader import read_model
+from tests.support.records import read_model
 
 GATES = {"GRU": 3, "LSTM": 4, "RNN": 1}
 END = 2**63 - 1

@@ -9,9 +9,9 @@ import pytest
 from onnx import ModelProto, numpy_helper
 
 import rnnserve
-from rnnserve.formats.loader import read_model
 from tests.formats.onnx.cases import CASES, EXPORTS
 from tests.formats.onnx.graphs import Graph, refusal, save
+from tests.support.records import read_model
 
 GOOD = "torch/classifier/script-dynamic"
 MEMORY_LIMIT = 100 << 20

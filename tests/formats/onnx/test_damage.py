@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 from onnx import ModelProto, TensorProto, numpy_helper
 
 import rnnserve
-from rnnserve.formats.loader import read_model
 from tests.formats.onnx.cases import EXPORTS
 from tests.formats.onnx.graphs import save
+from tests.support.records import read_model
 
 DAMAGED = [
     "torch/classifier/script-dynamic",

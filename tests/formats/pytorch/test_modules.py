@@ -6,11 +6,11 @@ from safetensors.numpy import save_file
 
 from rnnserve.errors import LoadError
 from rnnserve.formats.detect import open_source
-from rnnserve.formats.loader import read_model
 from rnnserve.formats.safetensors_file import read_safetensors
 from rnnserve.formats.source import LayerSpec
 from tests.support.chains import reference_model
 from tests.support.fixtures import PYTORCH_FIXTURES, assert_answers
+from tests.support.records import read_model
 
 CASES = PYTORCH_FIXTURES / "cases"
 GRU = {"gru.weight_ih_l0": (9, 2), "gru.weight_hh_l0": (9, 3), "gru.bias_ih_l0": (9,), "gru.bias_hh_l0": (9,)}

@@ -9,10 +9,10 @@ import pytest
 
 import rnnserve
 from rnnserve.backends.cpu import CpuBackend, available_variants
-from rnnserve.formats.loader import read_model
 from rnnserve.runtime import Model
 from tests.formats.rlx.cases import CASES, FIXTURES, check
 from tests.support.chains import assert_close, reference_model
+from tests.support.records import read_model
 from tests.support.server import run_cli, serve
 
 

@@ -6,7 +6,6 @@ This runs in the worker.
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from math import prod
 from typing import NamedTuple
 
 import numpy as np
@@ -92,10 +91,6 @@ def _unlikeness(name: str, declared: Declared) -> tuple[bool, bool, int]:
 
 
 def _reading(trial: Trial, inputs: dict[str, Declared], first: str, others: list[str], manifest: Manifest) -> Reading:
-    def is_one_number(name: str, most_axes: int) -> bool:
-        shape = inputs[name].shape or ()
-        return len(shape) <= most_axes and prod(size for size in shape if isinstance(size, int)) == 1
-
     counts = [name for name in others if "int" in str(inputs[name].dtype) and len(inputs[name].shape or ()) < 3]
     for name in [] if trial.lengths or manifest.onnx.time_axis == "none" else counts[:4]:
         with suppress(InputError, LoadError):
