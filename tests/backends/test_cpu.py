@@ -145,8 +145,7 @@ def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng,
         graph = chain([recurrent(rng, kind, 3, hidden, reverse)])
         backend, (batch, carry) = CpuBackend(graph, 1, variant), random_work(rng, graph, lengths)
         assert_matches_reference(backend, graph, batch, Carry.join([carry]))
-        timespans = None if batch.timespans is None else np.tile(batch.timespans, 2)
-        twins = Batch(np.tile(batch.steps, (2, 1)), lengths * 2, lengths * 2, timespans)  # so no row is ever alone
+        twins = Batch.join([batch, batch])  # so no row is ever alone
         expected = backend.advance(twins, Carry.join([carry, carry]))[: sum(lengths)].tobytes()
         for cuts in [()] if reverse == BOTH else [(), (1, 2, 5)]:
             alone = [run_row(backend, graph, batch, carry, row, cuts)[0] for row in range(len(lengths))]
