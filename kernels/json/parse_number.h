@@ -98,7 +98,8 @@ __attribute__((always_inline)) inline const char* parse_number(const char* const
   at += negative;
   if (!is_digit(*at)) return nullptr;
   int64_t whole = *at++ - '0';
-  for (int digits = 1; whole && is_digit(*at); ++digits) {
+  for (int digits = 1; is_digit(*at); ++digits) {
+    if (whole == 0) return parse_exactly(start, end, value);  // tested last, since real data make it unpredictable
     if (digits == 9) return parse_exactly(start, end, value);
     whole = whole * 10 + (*at++ - '0');
   }

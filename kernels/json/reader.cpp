@@ -39,6 +39,7 @@ class Reader {
       : begin_(text.data()), at_(begin_), end_(begin_ + text.size()), specs_(specs), items_left_(max_items),
         max_envelope_(kEnvelopeBytes + kEnvelopeBytesAnItem * std::min(max_items, text.size())) {
     path_.reserve(8);
+    document_.envelope.reserve(256), document_.arrays.reserve(4);
   }
 
   Document read() {
@@ -46,6 +47,8 @@ class Reader {
     copy_value();
     skip_space();
     if (at_ != end_) fail("syntax");
+    if (document_.envelope.size() <= kMaxFormBytes) document_.form.append(document_.envelope, in_form_);
+    else document_.form.clear();
     return std::move(document_);
   }
 
@@ -150,7 +153,11 @@ class Reader {
     count_item();
     skip_space();
     const char* const start = at_;
-    if (const ArraySpec* const spec = next() == 'n' ? nullptr : spec_here()) {
+    const ArraySpec* const spec = next() == 'n' ? nullptr : spec_here();
+    if (spec && spec->holds == Holds::nothing) {
+      skip_value(path_.size());
+      envelope += "null";
+    } else if (spec && spec->holds != Holds::counter) {
       envelope += std::to_string(document_.arrays.size());
       read_array(*spec, document_.arrays.emplace_back());
     } else if (take('{') || take('[')) {
@@ -166,8 +173,29 @@ class Reader {
       envelope += at_[-1];
     } else {
       skip_scalar();
-      copy_text({start, size_t(at_ - start)});
+      const std::string_view text(start, at_ - start);
+      copy_text(text);
+      if (spec && text.size() <= 15 && text[0] != '0' && skip_digits(start, at_) == at_) take_counter(text);
     }
+  }
+
+  // `digits` are the last of the envelope.
+  void take_counter(std::string_view digits) {
+    int64_t& counter = document_.counters.emplace_back();
+    for (const char digit : digits) counter = 10 * counter + (digit - '0');
+    const std::string& envelope = document_.envelope;
+    document_.form.append(envelope, in_form_, envelope.size() - digits.size() - in_form_) += '#';
+    in_form_ = envelope.size();
+  }
+
+  void skip_value(size_t depth) {
+    if (depth == kMaxDepth) fail("too_deep");
+    const bool object = take('{');
+    if (!object && !take('[')) return skip_scalar();
+    each_item(object ? '}' : ']', [&](size_t) {
+      if (object && (skip_string(), !take(':'))) fail("syntax");
+      skip_value(depth + 1);
+    });
   }
 
   // Python makes several copies of the envelope, at up to four bytes a letter.
@@ -202,7 +230,7 @@ class Reader {
     const bool innermost = level + 1 == rank;
     size_t length;
     if (innermost) {
-      length = spec.doubles ? read_numbers(array.doubles) : read_numbers(array.floats);
+      length = spec.holds == Holds::doubles ? read_numbers(array.doubles) : read_numbers(array.floats);
     } else {
       const bool record = level == 0 && spec.rank > (spec.width ? 2 : 1);
       enter(size_t(0));
@@ -236,7 +264,7 @@ class Reader {
 
   const char *const begin_, *at_, *const end_;
   const std::vector<ArraySpec>& specs_;
-  size_t items_left_;
+  size_t items_left_, in_form_ = 0;  // of the envelope's bytes
   const size_t max_envelope_;
   Path path_;
   Document document_;

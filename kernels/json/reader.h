@@ -10,13 +10,22 @@
 
 namespace rnnserve::json {
 
+enum class Holds : int {
+  floats,
+  doubles,
+  counter,  // it stays in the envelope, but is no part of the form if it is a whole number from 1 to 15 digits
+  nothing,  // that is wanted: it becomes null
+};
+
 struct ArraySpec {
   std::vector<std::string> path;  // keys from the root; "*" is any index of a list
   int rank;                       // lists within lists; 0 is any regular nesting
   size_t width;                   // of the innermost lists; 0 is any
-  bool doubles;                   // else float32
+  Holds holds;
   bool null_rows;                 // an item of the outermost list may be null
 };
+
+constexpr size_t kMaxFormBytes = 4096;
 
 struct Array {
   std::vector<float> floats;
@@ -28,6 +37,8 @@ struct Array {
 struct Document {
   std::string envelope;  // its strings are not yet checked
   std::vector<Array> arrays;
+  std::vector<int64_t> counters;
+  std::string form;  // the envelope, with # for each counter; empty if that is over kMaxFormBytes
 };
 
 using Path = std::vector<std::variant<std::string, size_t>>;

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rnnserve.api.codec.body import ArrayField, BodyReader, write_json
+from rnnserve.api.codec.body import ArrayField, BodyReader, Holds, write_json
 from rnnserve.api.codec.schemas import InferRequest
 from rnnserve.errors import InputError
 from tests.support.json_oracle import FLOAT32_OVERFLOW, assert_agrees_with_python
@@ -74,7 +74,9 @@ def test_any_json_number(text):
 
 
 def test_whole_numbers_are_exact():
-    numbers = read('{"sequences": [[0, 7, 7.0, 70e-1, 7e3, 999999999, 16777217, 9007199254740991]]}', doubles=True)
+    numbers = read(
+        '{"sequences": [[0, 7, 7.0, 70e-1, 7e3, 999999999, 16777217, 9007199254740991]]}', holds=Holds.DOUBLES
+    )
     assert numbers.doubles().tolist() == [0, 7, 7, 7, 7000, 999999999, 16777217, 9007199254740991]
 
 

@@ -18,6 +18,7 @@ from rnnserve.model import layers
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.functions import FUNCTION_NAMES, RELU, Function
 from rnnserve.model.layers.cells import RnnCell
+from rnnserve.serving.request import Request, join
 from tests.support.chains import BOTH, CELLS, CHAINS, assert_matches_reference, linear, pooled, random_work, recurrent
 from tests.support.server import wait_for
 
@@ -145,7 +146,7 @@ def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng,
         graph = chain([recurrent(rng, kind, 3, hidden, reverse)])
         backend, (batch, carry) = CpuBackend(graph, 1, variant), random_work(rng, graph, lengths)
         assert_matches_reference(backend, graph, batch, Carry.join([carry]))
-        twins = Batch.join([batch, batch])  # so no row is ever alone
+        twins = join(graph.signature, [Request.of(graph.signature, batch, carry)] * 2)[0]  # so no row is ever alone
         expected = backend.advance(twins, Carry.join([carry, carry]))[: sum(lengths)].tobytes()
         for cuts in [()] if reverse == BOTH else [(), (1, 2, 5)]:
             alone = [run_row(backend, graph, batch, carry, row, cuts)[0] for row in range(len(lengths))]

@@ -37,11 +37,13 @@ static void check_writing(std::string_view bytes) {
 
 extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
   static const std::vector<ArraySpec> specs = {
-      {{"sequences"}, 3, 2, false, false},
-      {{"tokens"}, 2, 0, true, false},
-      {{"timespans"}, 2, 0, false, true},
-      {{"initial_states", "*", "hidden"}, 2, 0, false, false},
-      {{"inputs", "*", "data"}, 0, 0, false, false},
+      {{"sequences"}, 3, 2, Holds::floats, false},
+      {{"tokens"}, 2, 0, Holds::doubles, false},
+      {{"timespans"}, 2, 0, Holds::floats, true},
+      {{"initial_states", "*", "hidden"}, 2, 0, Holds::floats, false},
+      {{"initial_states", "*", "position"}, 0, 0, Holds::counter, false},
+      {{"extra_inputs"}, 0, 0, Holds::nothing, false},
+      {{"inputs", "*", "data"}, 0, 0, Holds::floats, false},
   };
   const std::string_view text(reinterpret_cast<const char*>(data), size);
   check_numbers(text);

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +19,7 @@ from rnnserve.serving import batcher as batcher_module
 from rnnserve.serving.batcher import Batcher
 from rnnserve.serving.limits import ByteBudget, Caller, sized_for
 from rnnserve.serving.metrics import Metrics
+from rnnserve.serving.request import Request
 from rnnserve.serving.settings import Settings
 from tests.support.chains import BOTH, CHAINS, linear, random_work, recurrent
 
@@ -49,8 +51,14 @@ class Rig:
         return self.cpu.advance(batch, carry)
 
     def send(self, *lengths, caller=None, work=None, **options):
-        work = work or random_work(self.rng, self.graph, lengths)
-        return asyncio.ensure_future(self.batcher.run(*work, caller or Caller(self.budget), **options))
+        request = Request.of(self.graph.signature, *(work or random_work(self.rng, self.graph, lengths)), **options)
+        caller = caller or Caller(self.budget)
+        caller.received_at = time.monotonic()
+
+        async def run():
+            return (await self.batcher.submit(request, caller)).own(request.form)
+
+        return asyncio.ensure_future(run())
 
     async def hold(self, *lengths):
         """Starts a request, and returns once it is stuck inside the backend."""
@@ -68,6 +76,7 @@ class Rig:
 @pytest.fixture
 def never_inline(monkeypatch):
     monkeypatch.setattr(batcher_module, "_INLINE_WORK", 0)
+    monkeypatch.setattr(batcher_module, "_INLINE_WORK_ON_ONE_CORE", 0)
 
 
 def scenario(test):
@@ -192,7 +201,7 @@ async def test_running_out_of_memory_fails_that_batch_only():
 
 
 @pytest.mark.parametrize("why", ["deadline", "gone"])
-def test_a_whole_sequence_that_nobody_waits_for_is_stopped(why):
+def test_a_whole_sequence_that_nobody_waits_for_is_stopped(never_inline, why):
     async def scenario():
         rig = Rig([recurrent(np.random.default_rng(0), "lstm", 8, 512, BOTH)])
         work, caller = random_work(rig.rng, rig.graph, [20_000], [1]), Caller(rig.budget)

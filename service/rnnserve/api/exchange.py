@@ -1,33 +1,31 @@
 """One HTTP request and its reply, as routes see them."""
 
-import re
-import sys
-from itertools import islice
+import logging
 from typing import Annotated
 
 import orjson
 from fastapi import Depends, Response
 
-from rnnserve.errors import STATUS_BY_CODE, Error
-from rnnserve.serving.limits import Caller
+from rnnserve.errors import STATUS_BY_CODE, Error, InputError
+from rnnserve.serving.limits import Caller, too_large
 from rnnserve.serving.registry import Served
 from rnnserve.serving.service import Service
+from rnnserve.serving.settings import Settings
+
+logger = logging.getLogger("rnnserve")
 
 Headers = list[tuple[bytes, bytes]]
 
 JSON: Headers = [(b"content-type", b"application/json")]
-_FINGERPRINT = re.compile(rb'"fingerprint"\s{0,99}:\s{0,99}"([\w:-]{1,99})"')
 
 
 class Exchange(Caller):
     """By the time a route runs, the body is whole, decompressed and within the limit."""
 
-    __slots__ = ("body", "headers", "id", "method", "model", "path", "received_at", "refusal", "service", "version")
-
-    received_at: float  # time.monotonic() at the last byte
+    __slots__ = ("body", "has_choice", "headers", "id", "method", "model", "path", "refusal", "service", "version")
 
     def __init__(self, service: Service, method: str, path: str, headers: dict[bytes, bytes]) -> None:
-        super().__init__(service.budget)
+        self._budget, self._held, self.gone = service.budget, 0, False  # as Caller's would, less the cost of a call
         self.service = service
         self.method = method
         self.path = path
@@ -37,21 +35,13 @@ class Exchange(Caller):
         self.version: str | None = None  # if the URL chooses one
         self.refusal: Error | None = None  # set if it was turned away before its body was read
 
-    def served(self, name: str, json: bytes = b"", end: int = sys.maxsize) -> Served:
-        """The version that the URL chooses; else the one that made the states in `json[:end]`; else the newest."""
+    def served(self, name: str) -> Served:
+        """The version that the URL chooses, or else the newest. Then `has_choice` says whether there are others."""
         registry = self.service.registry
-        served = registry.get(name)
+        served = registry.models.get(name) or registry.get(name)
         self.model = name
-        if self.version is not None:
-            return registry.get(name, self.version)
-        if name not in registry.choices:
-            return served
-        # Before the body is read, since versions may take steps of different widths.
-        found = islice(_FINGERPRINT.finditer(json, 0, end), served.settings.max_sequences)
-        return registry.maker_of({match[1].decode() for match in found}, served)
-
-    def has_choice(self, name: str) -> bool:
-        return self.version is None and name in self.service.registry.choices
+        self.has_choice = self.version is None and name in registry.choices
+        return served if self.version is None else registry.get(name, self.version)
 
 
 class Reply(Response):
@@ -62,6 +52,14 @@ class Reply(Response):
         self.status_code = status
         self.raw_headers = headers
         self.code = code
+
+
+def reportable(error: Exception, exchange: Exchange, what: str) -> Error:
+    """What to tell the caller. A bug is logged, and not told."""
+    if isinstance(error, Error):
+        return error.with_traceback(None)  # its frames hold the request's arrays, and a job that holds the error
+    logger.error("%s failed", what, exc_info=error, extra={"request_id": exchange.id.decode()})
+    return Error(f"a bug in rnnserve; the server's log has it as request {exchange.id.decode()}")
 
 
 def error_reply(error: Error, extra_headers: Headers | None = None) -> Reply:
@@ -81,3 +79,12 @@ def error_body(error: Error) -> bytes:
 
 # Keeps the argument out of the OpenAPI description. The gateway passes it.
 Current = Annotated[Exchange, Depends(lambda: None)]
+
+
+def too_slow(settings: Settings) -> Error:
+    message = f"the request took more than {settings.transfer_timeout_s:g} s to send (transfer_timeout_s)"
+    return Error(message, code="request_timeout")
+
+
+def body_too_large(settings: Settings, size: str) -> InputError:
+    return too_large(f"the body has {size} bytes", settings, "max_body_bytes", "send it in parts")

@@ -17,7 +17,7 @@ _REFERENCE = "#/components/schemas/{model}"
 class Route(APIRoute):
     """FastAPI describes and matches it, and the gateway runs it: FastAPI's dispatch costs more than a small request.
 
-    An endpoint is `async (exchange: Current, *path parameters as str) -> Reply`.
+    An endpoint is `(exchange: Current, *path parameters as str) -> Awaitable[Reply]`.
     """
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:

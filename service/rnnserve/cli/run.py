@@ -150,7 +150,8 @@ def _replace(target: Path, draft: Path) -> None:
 
 
 def _answer(model: Model, request: Path) -> bytes:
-    from rnnserve.api.routes.infer import write_reply
+    from rnnserve.api.codec.body import write_json
+    from rnnserve.api.codec.sequences import reply_fields
 
     signature = model.signature
     with error_context(request):
@@ -160,15 +161,17 @@ def _answer(model: Model, request: Path) -> bytes:
         if options.generate:
             generation = Generation(signature, options.generate, batch, carry, options.initial_states)
         outputs = model.run_batch(batch, carry, generation)
-    return write_reply({"model": model.name}, signature, options, batch, outputs, carry, generation) + b"\n"
+    reply = reply_fields(signature, options, batch, outputs, carry, generation)
+    return write_json({"model": model.name} | reply) + b"\n"
 
 
 def _read_json(signature: Signature, content: bytes) -> tuple[Batch, Carry, "InferRequest"]:
+    from rnnserve.api.codec.body import BodyReader
     from rnnserve.api.codec.schemas import ExampleRequest
-    from rnnserve.api.routes.infer import request_reader, to_work
+    from rnnserve.api.codec.sequences import array_fields, to_work
 
     content = decode(content, "replace").encode()
-    request, arrays = request_reader(signature, len(content), ExampleRequest).read(content)
+    request, arrays = BodyReader(ExampleRequest, array_fields(signature), len(content)).read(content)
     return *to_work(signature, request, arrays), request
 
 

@@ -27,23 +27,6 @@ class Batch:
         length, keep = self.lengths[row], self.keep[row]
         return keep if count == length else max(0, min(count, keep - (length - start - count)))
 
-    @staticmethod
-    def join(batches: Sequence["Batch"]) -> "Batch":
-        timespans = None
-        if any(batch.timespans is not None for batch in batches):
-            timespans = np.concatenate(
-                [
-                    np.ones(len(batch.steps), np.float32) if batch.timespans is None else batch.timespans
-                    for batch in batches
-                ]
-            )
-        return Batch(
-            np.concatenate([batch.steps for batch in batches]),
-            [length for batch in batches for length in batch.lengths],
-            [count for batch in batches for count in batch.keep],
-            timespans,
-        )
-
 
 @dataclass(slots=True)
 class Carry:

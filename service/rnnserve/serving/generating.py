@@ -1,36 +1,42 @@
-"""Runs a generation through a model's queue."""
+"""Checks a request's generation against the limits, and runs it through a model's queue."""
 
-from collections.abc import Callable
-from time import monotonic
+from collections.abc import Callable, Sequence
 
-from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.generation.generation import Generation, Windows
-from rnnserve.model.tensors import Array
+from rnnserve.model.generation.options import Generate
 from rnnserve.serving.batcher import Batcher
-from rnnserve.serving.limits import Caller
+from rnnserve.serving.limits import Caller, check_generation
+from rnnserve.serving.request import Answer, Form, Request
+from rnnserve.serving.settings import Settings
+
+
+def add_generation(
+    request: Request, settings: Settings, options: Generate, states: Sequence[object] | None, bytes_per_value: int
+) -> int:
+    """Checks it, and returns the bytes that it adds to the request's size. `states` are those that the caller gave."""
+    form, batch = request.form, request.batch()
+    generation = request.generation = Generation(form.signature, options, batch, request.carry(), states)
+    size = check_generation(settings, generation, batch.lengths, bytes_per_value)
+    request.form = Form(form.signature, batch, form.timeout_ms, form.size + size, form.options)  # it keeps more
+    return size
 
 
 async def generate(
-    batcher: Batcher,
-    generation: Generation,
-    batch: Batch,
-    carry: Carry,
-    caller: Caller,
-    timeout_ms: float | None,
-    since: float | None = None,
-    on_values: Callable[[], object] = lambda: None,
-) -> tuple[Array, Carry]:
-    """As `Batcher.run`. The queue takes or refuses all of it at the start."""
-    terms = caller, timeout_ms, since or monotonic()
-    with batcher.reserve(len(batch.steps) + generation.steps, *terms[1:]):
-        outputs, carry = await batcher.run(batch, carry, *terms, reserved=True)
+    batcher: Batcher, request: Request, caller: Caller, on_values: Callable[[], object] = lambda: None
+) -> Answer:
+    """The queue takes or refuses all of it at the start."""
+    form, generation = request.form, request.generation
+    assert generation is not None
+    with batcher.reserve(sum(form.lengths) + generation.steps, caller, form.timeout_ms):
+        outputs, carry = (await batcher.submit(request, caller, reserved=True)).own(form)
         for group in generation.start(outputs, carry, batcher.group_size):
             on_values()
             while len(group.rows):
+                following = Request.of(form.signature, group.batch, group.carry, form.timeout_ms)
                 if isinstance(group, Windows):
                     with group.locating():
-                        given = await batcher.run(group.batch, group.carry, *terms, reserved=True)
-                    group.choose(*given)
+                        answer = await batcher.submit(following, caller, reserved=True)
+                    group.choose(*answer.own(following.form))
                 else:
-                    await batcher.feed(group, *terms, on_values)
-    return outputs, carry
+                    await batcher.feed(following, caller, group, on_values)
+    return Answer(outputs, carry)

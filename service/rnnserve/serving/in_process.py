@@ -1,23 +1,21 @@
 """`app.state.infer`: a user's own route calls a model, through its queue and within the limits."""
 
 from collections.abc import Mapping
-from functools import partial
 from time import monotonic
 from typing import Any
 
 from rnnserve.errors import Error, InputError
 from rnnserve.loading.model import OutputSteps
-from rnnserve.model.batch import Batch, Carry
-from rnnserve.model.generation.generation import Generation
 from rnnserve.model.generation.options import read_options
 from rnnserve.model.request.prepare import States, Timespans
 from rnnserve.model.request.sequences import Sequences, prepare_arrays
 from rnnserve.model.result import Result, to_result
-from rnnserve.model.tensors import Array
-from rnnserve.serving.generating import generate
-from rnnserve.serving.limits import Caller, check_generation, check_size
+from rnnserve.serving.generating import add_generation
+from rnnserve.serving.infer import infer
+from rnnserve.serving.limits import Caller, check_size
 from rnnserve.serving.loop_owner import LoopOwner, run_on
 from rnnserve.serving.registry import Served
+from rnnserve.serving.request import Answer, Request
 from rnnserve.serving.service import Service
 
 
@@ -49,36 +47,37 @@ class InProcess:
             served = registry.maker_of(map(str, made_by), served)
         if timeout_ms is not None and not timeout_ms > 0:
             raise InputError(f"timeout_ms is {timeout_ms!r}; expected a number above 0")
-        batch, carry = prepare_arrays(
-            served.signature, sequences, initial_states, timespans, output_steps, extra_inputs
-        )
-        size = check_size(served.settings, served.signature, batch.lengths, output_steps, 4)
-        generation = None
+        signature, settings = served.signature, served.settings
+        batch, carry = prepare_arrays(signature, sequences, initial_states, timespans, output_steps, extra_inputs)
+        size = check_size(settings, signature, batch.lengths, output_steps, 4)
+        request = Request.of(signature, batch, carry, timeout_ms, size, output_steps)
         if generate is not None:
-            generation = Generation(served.signature, read_options(generate), batch, carry, initial_states)
-            size += check_generation(served.settings, generation, batch.lengths, 4)
-        running = self._run(served, batch, carry, generation, size, timeout_ms)
-        outputs, carry = await run_on(await self._loop_owner.start(), running)
-        return to_result(served.signature, batch, outputs, carry, output_steps, generation)
+            add_generation(request, settings, read_options(generate), initial_states, 4)
+        return await run_on(await self._loop_owner.start(), self._run(served, request))
 
-    async def _run(
-        self,
-        served: Served,
-        batch: Batch,
-        carry: Carry,
-        generation: Generation | None,
-        size: int,
-        timeout_ms: float | None,
-    ) -> tuple[Array, Carry]:
-        caller, started, code = Caller(self._service.budget), monotonic(), "disconnected"
+    async def _run(self, served: Served, request: Request) -> Result:
+        caller, code = Caller(self._service.budget), "disconnected"
+        caller.received_at = monotonic()
         try:
-            caller.hold(size)
-            run = partial(generate, served.batcher, generation) if generation else served.batcher.run
-            answer, code = await run(batch, carry, caller, timeout_ms), "ok"
+            result, code = await infer(self._service, served, _Arrays(request), caller), "ok"
         except Error as error:
             code = error.code
             raise
         finally:
             caller.release()
-            self._service.metrics.count_request(served.name, code, monotonic() - started)
-        return answer
+            self._service.metrics.count_request(served.name, code, monotonic() - caller.received_at)
+        return result
+
+
+class _Arrays:
+    """The codec of a request that was read on its caller's thread."""
+
+    def __init__(self, request: Request) -> None:
+        self._request = request
+
+    def read(self, _: Caller) -> Request:
+        return self._request
+
+    def write(self, request: Request, answer: Answer) -> Result:
+        form = request.form
+        return to_result(form.signature, request.batch(), *answer.own(form), form.options, request.generation)

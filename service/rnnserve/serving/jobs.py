@@ -1,107 +1,108 @@
 """A request in the queue, and how it is cut into pieces for batches."""
 
-import asyncio
+from asyncio import AbstractEventLoop, Future, current_task
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Generator
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.generation.generation import Group
-from rnnserve.model.signature import Signature
 from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import Caller
+from rnnserve.serving.request import Answer, Request
+from rnnserve.serving.trampoline import Waiter
 
 
-class Job:
-    """Runs in one piece. When `done` resolves, `outputs` and `carry` are the answer."""
+class Job(Answer):
+    """Runs in one piece. As an `Answer`, it is that of its last piece, and once it has been awaited, the request's."""
 
     __slots__ = (
-        "batch",
+        "_loop",
         "caller",
-        "carry",
         "charge",
         "deadline",
-        "done",
         "ended",
-        "outputs",
+        "error",
+        "future",
+        "piece",
         "queued_at",
+        "request",
         "steps",
         "steps_left",
         "suspect",
+        "waiter",
     )
 
-    outputs: Array
+    error: Exception | None
+    waiter: Waiter  # what awaits it, unless a task does
 
     def __init__(
-        self,
-        batch: Batch,
-        carry: Carry,
-        steps: int,
-        caller: Caller,
-        now: float,
-        deadline: float,
-        done: "asyncio.Future[None]",
+        self, request: Request, caller: Caller, loop: AbstractEventLoop, now: float | None, deadline: float, charge: int
     ) -> None:
-        self.batch = batch
-        self.carry = carry
+        self.request = self.piece = request  # the piece is what it runs next
         self.caller = caller
-        self.queued_at: float | None = now  # None once it has started
+        self._loop = loop
+        self.queued_at = now  # None once it has started
         self.deadline = deadline
-        self.done = done
+        self.charge = charge  # its share of the queue's bound
+        self.steps = self.steps_left = request.form.steps
         self.ended = False  # it has left the queue
-        self.steps = self.steps_left = steps  # with each row's overhead
-        self.charge = 0  # its share of the queue's bound
         self.suspect = False  # it shared a batch in which something overflowed
+        self.future: Future[None] | None = None  # only if a task awaits it
 
-    def receive(self, piece: "Piece", outputs: Array, carry: Carry) -> None:
-        self.outputs, self.carry, self.steps_left = outputs, carry, 0
+    def __await__(self) -> Generator[Any, None, Answer]:
+        if current_task(self._loop) is None:
+            yield self
+        else:
+            self.future = self._loop.create_future()
+            yield from self.future
+        if self.error is not None:
+            raise self.error
+        return self
 
-
-@dataclass(slots=True)
-class Piece:
-    job: Job
-    batch: Batch
-    carry: Carry
-    steps: int
-    values: Array | None = None  # what its rows generated: [N, B, I]
+    def receive(self) -> None:
+        """Takes the answer to its piece."""
+        self.steps_left = 0
 
 
 class FeedingJob(Job):
     """Stays in the queue until its rows have generated all their values."""
 
-    __slots__ = ("group", "on_values")
+    __slots__ = ("group", "on_values", "values")
 
     group: Group
     on_values: Callable[[], object]
+    values: Array  # what its piece generated: [N, B, I]
 
-    def receive(self, piece: Piece, outputs: Array, carry: Carry) -> None:
+    def receive(self) -> None:
         """Raises InputError if a row overflowed."""
-        assert piece.values is not None
-        self.group.take(piece.values, outputs, carry)
-        self.batch, self.carry, self.steps_left = self.group.batch, self.group.carry, len(self.group.rows)
+        group, form = self.group, self.piece.form
+        group.take(self.values, *self.own(form))
+        self.piece, self.steps_left = Request.of(form.signature, group.batch, group.carry), len(group.rows)
         self.on_values()
 
 
 class SlicedJob(Job):
     """Runs some steps of some rows at a time, earlier rows first."""
 
-    __slots__ = ("_ends", "_left", "_output_ends", "_overhead", "_running", "waiting_rows")
+    __slots__ = ("_batch", "_carry", "_ends", "_left", "_output_ends", "_outputs", "_running", "waiting_rows")
 
-    def start(self, signature: Signature) -> None:
-        batch, self._overhead = self.batch, signature.overhead_steps
-        self.waiting_rows = deque(range(len(batch.lengths)))
+    def __init__(self, request: Request, *terms: Any) -> None:
+        super().__init__(request, *terms)
+        form, self._batch, self._carry = request.form, request.batch(), request.carry()
+        self.waiting_rows = deque(range(len(form.lengths)))
         self._running: list[int] = []
-        self._left = list(batch.lengths)
-        self._ends = list(accumulate(batch.lengths))
-        self._output_ends = list(accumulate(batch.keep))
-        self.outputs = np.empty((self._output_ends[-1], signature.output_columns), np.float32)
+        self._left = list(form.lengths)
+        self._ends = list(accumulate(form.lengths))
+        self._output_ends = list(accumulate(form.keep))
+        self._outputs = np.empty((form.outputs, form.signature.output_columns), np.float32)
 
-    def take(self, budget: int, stride: int) -> Piece:
-        """Up to `stride` steps from each of the first rows, until `budget` steps are reached."""
-        batch, carry = self.batch, self.carry
+    def take(self, budget: int, stride: int) -> None:
+        """Makes its next piece: up to `stride` steps from each of the first rows, until `budget` steps are reached."""
+        signature, batch, carry = self.request.form.signature, self._batch, self._carry
         rows = self._running = []
         spans, lengths, keep = [], [], []
         while self.waiting_rows and budget > 0:
@@ -113,26 +114,26 @@ class SlicedJob(Job):
             spans.append(slice(start, start + length))
             lengths.append(length)
             keep.append(batch.kept_between(row, batch.lengths[row] - left, length))
-            budget -= length + self._overhead
+            budget -= length + signature.overhead_steps
         steps = np.concatenate([batch.steps[span] for span in spans])
         timespans = None if batch.timespans is None else np.concatenate([batch.timespans[span] for span in spans])
         accumulators = None if carry.accumulators is None else carry.accumulators[rows]
         own = Carry(carry.states[rows], [carry.positions[row] for row in rows], accumulators)
-        return Piece(self, Batch(steps, lengths, keep, timespans), own, len(steps) + self._overhead * len(rows))
+        self.piece = Request.of(signature, Batch(steps, lengths, keep, timespans), own)
 
-    def receive(self, piece: Piece, outputs: Array, carry: Carry) -> None:
-        rows, start = self._running, 0
-        self.carry.states[rows] = carry.states
-        if self.carry.accumulators is not None:
-            self.carry.accumulators[rows] = carry.accumulators
-        for row, length, kept, position in zip(
-            rows, piece.batch.lengths, piece.batch.keep, carry.positions, strict=True
-        ):
-            self.carry.positions[row] = position
+    def receive(self) -> None:
+        form, rows, start = self.piece.form, self._running, 0
+        outputs, carry = self.own(form)
+        self._carry.states[rows] = carry.states
+        if self._carry.accumulators is not None:
+            self._carry.accumulators[rows] = carry.accumulators
+        for row, length, kept, position in zip(rows, form.lengths, form.keep, carry.positions, strict=True):
+            self._carry.positions[row] = position
             self._left[row] -= length
             if kept:
                 end = self._output_ends[row] - self._left[row]
-                self.outputs[end - kept : end] = outputs[start : start + kept]
+                self._outputs[end - kept : end] = outputs[start : start + kept]
                 start += kept
-        self.steps_left -= piece.steps
+        self.steps_left -= form.steps
         self.waiting_rows.extendleft(row for row in reversed(rows) if self._left[row])
+        self.outputs, self.carry, self.first_output, self.first_row = self._outputs, self._carry, 0, 0

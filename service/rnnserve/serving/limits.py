@@ -1,7 +1,7 @@
 """Bounds on what one request, and all requests together, may ask for."""
 
 from rnnserve.backends.contract import Speed
-from rnnserve.errors import InputError, UnavailableError
+from rnnserve.errors import Error, InputError, UnavailableError
 from rnnserve.model.generation.generation import Generation
 from rnnserve.model.signature import Signature
 from rnnserve.serving.settings import MIB, Settings
@@ -96,27 +96,24 @@ class ByteBudget:
     def __init__(self, settings: Settings, tally: Tally | None = None) -> None:
         self.tally = tally or Tally()
         self._settings = settings
-        self._limit = settings.max_held_bytes
-        self._limit_for_large = self._limit - self._limit // 8  # so that large uploads cannot shut out small requests
+        self.limit = settings.max_held_bytes
+        self.limit_for_large = self.limit - self.limit // 8  # so that large uploads cannot shut out small requests
 
-    def take(self, size: int, already_held: int) -> None:
-        own = already_held + size
-        limit = self._limit if own <= MIB else self._limit_for_large
-        if self.tally.add(size) > limit:
-            self.tally.add(-size)
-            if own > limit:
-                problem = f"the request needs {own} bytes of memory, beside the eighth kept for small requests"
-                raise too_large(problem, self._settings, "max_held_bytes", "send it in parts")
-            raise UnavailableError(
-                f"the server is holding its limit of {self._limit} bytes (max_held_bytes); retry shortly",
-                code="overloaded",
-            )
+    def refusal(self, own: int, limit: int) -> Error:
+        if own > limit:
+            problem = f"the request needs {own} bytes of memory, beside the eighth kept for small requests"
+            return too_large(problem, self._settings, "max_held_bytes", "send it in parts")
+        return UnavailableError(
+            f"the server is holding its limit of {self.limit} bytes (max_held_bytes); retry shortly", code="overloaded"
+        )
 
 
 class Caller:
     """Whoever waits for an answer: holds a share of the budget until `release`, and may go away."""
 
-    __slots__ = ("_budget", "_held", "gone")
+    __slots__ = ("_budget", "_held", "gone", "received_at")
+
+    received_at: float  # time.monotonic() at the request's last byte, from which its timeout counts
 
     def __init__(self, budget: ByteBudget) -> None:
         self._budget = budget
@@ -124,11 +121,16 @@ class Caller:
         self.gone = False  # once set, queued work is dropped
 
     def hold(self, size: int) -> None:
-        self._budget.take(size, self._held)
-        self._held += size
+        budget, own = self._budget, self._held + size
+        limit, tally = budget.limit if own <= MIB else budget.limit_for_large, budget.tally
+        tally.cells[tally.index] += size  # before looking, so that two workers cannot both take the last of it
+        if sum(tally.cells) > limit:
+            tally.cells[tally.index] -= size
+            raise budget.refusal(own, limit)
+        self._held = own
 
     def release(self, size: int | None = None) -> None:
         """Everything, unless `size` is given."""
-        size = self._held if size is None else min(size, self._held)
-        self._budget.tally.add(-size)
+        size, tally = self._held if size is None else min(size, self._held), self._budget.tally
+        tally.cells[tally.index] -= size
         self._held -= size

@@ -1,6 +1,6 @@
 """Prometheus metrics. A label is only ever a served model's name or one of our own codes."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from copy import copy
@@ -36,6 +36,17 @@ class Distribution:
     def observe(self, value: float) -> None:
         self._counts[bisect_left(self._bounds, value)] += 1
         self.total += value
+
+    def observe_all(self, values: list[float]) -> None:
+        """Of many values, which fall into few buckets."""
+        values.sort()
+        self.total += sum(values)
+        start = 0
+        while start < len(values):
+            bucket = bisect_left(self._bounds, values[start])
+            end = bisect_right(values, self._bounds[bucket]) if bucket < len(self._bounds) else len(values)
+            self._counts[bucket] += end - start
+            start = end
 
     def buckets(self) -> list[tuple[str, float]]:
         names = map(floatToGoString, (*self._bounds, float("inf")))

@@ -4,12 +4,12 @@ import gc
 import pickle
 import stat
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -27,6 +27,7 @@ from rnnserve.serving.limits import sized_for
 from rnnserve.serving.metrics import Metrics
 from rnnserve.serving.settings import Settings
 
+T = TypeVar("T")
 Stamp = tuple[int, int, int, int]  # a file's inode, size, time of writing and time of any change
 
 
@@ -61,7 +62,12 @@ class Served:
     settings: Settings  # the server's, with this model's own limits on work
     batcher: Batcher
     named_version: dict[str, str]  # for its replies; empty unless it is in a numbered folder
-    readers: dict[object, Any] = field(default_factory=dict)  # the routes' request readers, made on first use
+    _codecs: dict[object, Any] = field(default_factory=dict)
+
+    def codec(self, kind: "Callable[[Served], T]") -> T:
+        """Made on first use. It must not keep this object, since a cycle would keep a replaced model's weights."""
+        found: T = self._codecs.get(kind) or self._codecs.setdefault(kind, kind(self))
+        return found
 
 
 class Registry:

@@ -7,8 +7,9 @@ most. Within a queue the first come are first served: under overload, sharing ou
 
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import cast
 
-from rnnserve.serving.jobs import Job, Piece, SlicedJob
+from rnnserve.serving.jobs import Job, SlicedJob
 
 _SHORT_JOBS_PER_BATCH = 8  # a job is short if this many like it fit in a batch
 _BITS_PER_QUEUE = 3  # sizes within a queue differ by less than 2^3 times
@@ -25,8 +26,8 @@ class Scheduler:
         self._runs_whole = runs_whole
         self._short: dict[Job, None] = {}  # dicts, as queues from which any job can be removed
         self._long: dict[int, dict[SlicedJob, None]] = {}
-        self._steps: defaultdict[int, int] = defaultdict(int)  # for each queue, its jobs' whole sizes
         self._short_went_last = False
+        self._steps: defaultdict[int, int] = defaultdict(int)  # for each queue, its jobs' whole sizes
 
     def __iter__(self) -> Iterator[Job]:
         yield from self._short
@@ -39,7 +40,7 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         self.count += 1
-        if isinstance(job, SlicedJob):
+        if type(job) is SlicedJob:
             key = self._queue_of(job.steps)
             self._long.setdefault(key, {})[job] = None
             self._steps[key] += job.steps
@@ -47,17 +48,19 @@ class Scheduler:
             self._short[job] = None
             self._steps[0] += job.steps
 
-    def remove(self, job: Job) -> None:
-        self.count -= 1
-        if isinstance(job, SlicedJob):
-            key = self._queue_of(job.steps)
-            del self._long[key][job]
-            if not self._long[key]:
-                del self._long[key]
-            self._steps[key] -= job.steps
-        else:
-            del self._short[job]
-            self._steps[0] -= job.steps
+    def remove(self, jobs: list[Job]) -> None:
+        self.count -= len(jobs)
+        short, steps = self._short, self._steps
+        for job in jobs:
+            if type(job) is SlicedJob:
+                key = self._queue_of(job.steps)
+                del self._long[key][job]
+                if not self._long[key]:
+                    del self._long[key]
+                steps[key] -= job.steps
+            else:
+                del short[job]
+                steps[0] -= job.steps
 
     def send_back(self, job: Job) -> None:
         """A short job that has more to do waits behind the others."""
@@ -84,22 +87,23 @@ class Scheduler:
             rows += len(sliced.waiting_rows)
         return jobs
 
-    def cut(self, jobs: list[Job]) -> list[Piece]:
-        """A batch's worth of the jobs that `front` gave."""
-        sliced = [job for job in jobs if isinstance(job, SlicedJob)]
-        if not sliced:
-            return [Piece(job, job.batch, job.carry, job.steps_left) for job in jobs]
-        budget = self.batch_steps
+    def cut(self, jobs: list[Job]) -> list[Job]:
+        """A batch's worth of the jobs that `front` gave, each with its next piece."""
+        if self._short_went_last or not jobs:
+            return jobs
+        sliced, budget = cast(list[SlicedJob], jobs), self.batch_steps
         if self._runs_whole or sum(job.steps_left for job in sliced) <= budget:
             stride = max(job.steps_left for job in sliced)
         else:
             stride = max(1, budget // min(self._batch_rows, sum(len(job.waiting_rows) for job in sliced)))
-        stride, pieces = stride if self._runs_whole else min(stride, self.row_steps), []
+        stride = stride if self._runs_whole else min(stride, self.row_steps)
+        taken: list[Job] = []
         for job in sliced:
             if budget > 0:
-                pieces.append(job.take(budget, stride))
-                budget -= pieces[-1].steps
-        return pieces
+                job.take(budget, stride)
+                taken.append(job)
+                budget -= job.piece.form.steps
+        return taken
 
     def _queue_of(self, steps: int) -> int:
         return 0 if steps <= self.short_steps else 1 + (steps // self.batch_steps).bit_length() // _BITS_PER_QUEUE

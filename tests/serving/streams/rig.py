@@ -1,11 +1,13 @@
 """`Streams` on a real model and a real store, with no HTTP, and with time and interleaving in the test's hands."""
 
 import asyncio
+import time
 
 import numpy as np
 
 from rnnserve.model.request.prepare import prepare
 from rnnserve.serving.limits import Caller, Tally
+from rnnserve.serving.request import Request
 from rnnserve.serving.settings import Settings
 from rnnserve.serving.streams.memory import MemoryStore
 
@@ -35,19 +37,24 @@ class Rig:
                 assert client.pttl(key) > 0, "a key would stay for ever"
                 client.pexpire(key, client.pttl(key) - 1000 * seconds)
 
-    def work(self, steps, state=None):
-        return prepare(self.served.signature, np.array(steps, np.float32), [len(steps)], [state])
+    def request(self, steps, timeout_ms=None):
+        signature = self.served.signature
+        return Request.of(signature, *prepare(signature, np.array(steps, np.float32), [len(steps)]), timeout_ms)
+
+    def caller(self, caller=None):
+        caller = caller or Caller(self.service.budget)
+        caller.received_at = time.monotonic()
+        return caller
 
     async def chunk(self, name, steps, position, caller=None):
-        caller = caller or Caller(self.service.budget)
-        return await self.streams.advance(self.served, name, self.work(steps)[0], position, caller)
+        request = self.request(steps)
+        request.positions = [position]
+        outputs, carry = (await self.streams.advance(name, self.served, request, self.caller(caller))).own(request.form)
+        return outputs, carry.positions[0]
 
     async def sequence(self, name, steps, start=False, end=False, timeout_ms=None, streams=None):
-        (batch, carry), caller = self.work(steps), Caller(self.service.budget)
-        outputs, _ = await (streams or self.streams).advance_sequence(
-            self.served, name, batch, caller, timeout_ms, start=carry if start else None, end=end
-        )
-        return outputs
+        request, advance = self.request(steps, timeout_ms), (streams or self.streams).advance_sequence
+        return (await advance(name, self.served, request, self.caller(), start=start, end=end)).own(request.form)[0]
 
     def whole(self, steps):
         result = self.served.model.run([steps])
@@ -58,13 +65,13 @@ class Rig:
         batcher, computed, released = self.served.batcher, asyncio.Event(), asyncio.Event()
 
         async def run_and_wait(*arguments):
-            del batcher.run
-            outcome = await batcher.run(*arguments)
+            del batcher.submit
+            outcome = await batcher.submit(*arguments)
             computed.set()
             await released.wait()
             return outcome
 
-        batcher.run = run_and_wait
+        batcher.submit = run_and_wait
         task = asyncio.create_task(request)
         await asyncio.wait_for(computed.wait(), 30)
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
+from enum import IntEnum
 from functools import lru_cache
-from itertools import starmap
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from rnnserve._native import JsonReader, write_json
 from rnnserve.errors import InputError
 from rnnserve.model.request.prepare import JoinedVectors
 
-__all__ = ["ArrayField", "BodyReader", "Numbers", "write_json"]
+__all__ = ["ArrayField", "BodyReader", "Envelope", "Holds", "Numbers", "write_json"]
 
 Envelope = TypeVar("Envelope", bound=BaseModel)
 Path = Sequence[str | int]
@@ -24,21 +24,34 @@ _FLOAT32 = np.dtype(np.float32)
 _CONTAINERS: dict[type, str] = {list: "a list", dict: "an object"}
 
 
+class Holds(IntEnum):
+    """As in kernels/json/reader.h."""
+
+    FLOATS = 0
+    DOUBLES = 1  # for integers
+    COUNTER = 2  # one integer. It stays in the envelope, but above 0 it is no part of the body's form
+    NOTHING = 3  # that is wanted: it becomes null
+
+
 class ArrayField(NamedTuple):
     """A place in the body that holds numbers. In the envelope, an index into the body's arrays stands there."""
 
     path: tuple[str, ...]  # keys; * is any index
-    axes: tuple[str, ...]  # what each level of lists counts, outermost first; () is any regular nesting
+    axes: tuple[str, ...] = ()  # what each level of lists counts, outermost first; () is any regular nesting
     width: int = 0  # of the innermost lists; 0 is any
-    doubles: bool = False  # float64, for integers; else float32
+    holds: Holds = Holds.FLOATS
     null_rows: bool = False  # an item of the outermost list may be null
+
+    @property
+    def takes_integers(self) -> bool:
+        return self.holds == Holds.DOUBLES and bool(self.axes)
 
 
 class Numbers:
-    __slots__ = ("lengths", "raw")
+    __slots__ = ("lengths", "offset", "raw")
 
-    def __init__(self, raw: bytes, lengths: list[int]) -> None:
-        self.raw = raw
+    def __init__(self, data: memoryview, offset: int, size: int, lengths: list[int]) -> None:
+        self.raw, self.offset = data[offset : offset + size], offset
         # Of each item of the outermost list (-1 for null), unless the width fixes it. With no axes, the shape.
         self.lengths = lengths
 
@@ -75,15 +88,27 @@ class BodyReader(Generic[Envelope]):
 
     def read(self, body: bytes | memoryview) -> tuple[Envelope, list[Numbers]]:
         """Raises InputError, and nothing else, on any body that is not right. May run on any thread."""
+        return self.validate(*self.split(body)[1:])[:2]
+
+    def split(self, body: bytes | memoryview) -> tuple[bytes, bytes, bytes, bytes]:
+        """The first half of `read`: the form, the data, the envelope and the layout, as `JsonReader` gives them."""
         try:
-            envelope, arrays = self._native.read(body, self._max_items)
+            return self._native.read(body, self._max_items)
         except ValueError as fault:
             raise self._explain_fault(*fault.args) from None
+
+    def validate(self, data: bytes, text: bytes, layout: bytes) -> tuple[Envelope, list[Numbers], int]:
+        """The second half. The last is the number of counters, with which the data start."""
         try:
-            validate = self._validate_known if len(envelope) <= _KEPT_ENVELOPE_BYTES else self._validate
-            return validate(envelope), list(starmap(Numbers, arrays))
+            envelope = (self._validate_known if len(text) <= _KEPT_ENVELOPE_BYTES else self._validate)(text)
         except ValidationError as error:
             raise self._explain_envelope(error) from None
+        places, view, arrays, at = memoryview(layout).cast("q").tolist(), memoryview(data), [], 1
+        while at < len(places):
+            offset, size, count = places[at : at + 3]
+            at += 3 + count
+            arrays.append(Numbers(view, offset, size, places[at - count : at]))
+        return envelope, arrays, places[0]
 
     def _explain_fault(
         self, problem: str, offset: int, path: Path, found: str, length: int, expected_length: int
@@ -117,7 +142,7 @@ class BodyReader(Generic[Envelope]):
         elif problem == "out_of_range":
             complaint = f"is {found}; expected a number within float32's range, up to 3.4e38"
         else:
-            complaint = f"is {found}; expected {'one integer' if field.doubles and field.axes else 'a finite number'}"
+            complaint = f"is {found}; expected {'one integer' if field.takes_integers else 'a finite number'}"
         sequence, step = indices.get("sequence", _state_index(path)), indices.get("step")
         return InputError(f"{where} {complaint}", sequence=_index(sequence), step=_index(step))
 
@@ -151,7 +176,7 @@ def _spell(path: Path) -> str:
 def _describe(field: ArrayField, level: int) -> str:
     if level + 1 < len(field.axes):
         return f"a list of {field.axes[level]}s"
-    kind = "integer" if field.doubles and field.axes else "number"
+    kind = "integer" if field.takes_integers else "number"
     return f"a list of {field.width} {kind}{'s' * (field.width > 1)}" if field.width else f"a list of {kind}s"
 
 

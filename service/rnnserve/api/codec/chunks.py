@@ -1,49 +1,127 @@
-"""A stream's JSON, as the HTTP routes and the WebSocket both read and write it."""
+"""A stream's JSON: a chunk over HTTP, and a message over a WebSocket."""
 
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
 
 from rnnserve.api.codec import wire
-from rnnserve.api.codec.body import ArrayField, BodyReader, Numbers
-from rnnserve.api.codec.schemas import Body
-from rnnserve.api.codec.stream_schemas import ChunkOptions
-from rnnserve.model.batch import Batch
+from rnnserve.api.codec.body import ArrayField, Holds, Numbers, write_json
+from rnnserve.api.codec.json_codec import JsonCodec
+from rnnserve.api.codec.plans import Source, Sources
+from rnnserve.api.codec.stream_schemas import ChunkRequest, Frame
+from rnnserve.api.exchange import Reply
+from rnnserve.errors import InputError
+from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.request.prepare import prepare
 from rnnserve.model.result import labels_of, split_outputs
-from rnnserve.model.signature import Signature
+from rnnserve.model.state import State
 from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import JSON_BYTES_PER_VALUE, check_size
 from rnnserve.serving.registry import Served
-from rnnserve.serving.settings import Settings
+from rnnserve.serving.request import Answer, Form, Request
 
-Schema = TypeVar("Schema", bound=Body)
-
-
-def read_body(served: Served, schema: type[Schema], body: bytes) -> tuple[Schema, list[Numbers]]:
-    if schema not in served.readers:
-        fields = wire.state_fields("state") if "state" in schema.model_fields else []
-        if "steps" in schema.model_fields:
-            fields += [*wire.input_fields(served.signature, "steps"), ArrayField(("timespans",), ("step",))]
-        served.readers[schema] = BodyReader(schema, fields, max_sequences=1)
-    reader: BodyReader[Schema] = served.readers[schema]
-    return reader.read(body)
+Chunk = TypeVar("Chunk", bound=ChunkRequest | Frame)
 
 
-def to_batch(
-    signature: Signature, settings: Settings, steps: Numbers, options: ChunkOptions, arrays: list[Numbers]
-) -> tuple[Batch, int]:
-    """The second is about how many bytes serving it will take."""
-    lengths = [wire.count_steps(signature.inputs[0], steps)]
-    size = check_size(settings, signature, lengths, options.output_steps, JSON_BYTES_PER_VALUE)
-    timespans = None if options.timespans is None else [arrays[options.timespans].floats()]
-    extra = options.extra_inputs and wire.read_extra_inputs(signature, options.extra_inputs, arrays, is_chunk=True)
-    values = wire.read_steps(signature.inputs[0], steps, lengths)
-    return prepare(signature, values, lengths, None, timespans, options.output_steps, extra)[0], size
+class ChunkOptions(NamedTuple):
+    envelope: Any  # a ChunkRequest or a Frame
+    state: State | None = None
 
 
-def chunk_json(signature: Signature, batch: Batch, output_steps: str, outputs: Array, position: int) -> dict[str, Any]:
-    """For `write_json`."""
-    first, others = split_outputs(signature, batch, outputs, output_steps)
-    reply: dict[str, Any] = {"outputs": first[0], "position": position}
-    if signature.names.labels:
-        reply["labels"] = labels_of(signature, first)[0]
-    return reply | {"extra_outputs": {name: each[0] for name, each in others.items()}} if others else reply
+class _StreamCodec(JsonCodec[Chunk]):
+    """A request has no state until its stream gives it one. Its position is the one that the client gave, or 0."""
+
+    def __init__(self, served: Served, schema: type[Chunk]) -> None:
+        fields = [
+            *wire.input_fields(served.signature, "steps"),
+            ArrayField(("timespans",), ("step",)),
+            ArrayField(("position",), holds=Holds.COUNTER),
+            *(wire.state_fields("state") if "state" in schema.model_fields else ()),
+        ]
+        super().__init__(served, schema, fields, 1)
+
+    def _chunk(self, envelope: Chunk, steps: Numbers, arrays: list[Numbers], state: State | None = None) -> Request:
+        signature, lengths = self._signature, [wire.count_steps(self._signature.inputs[0], steps)]
+        size = check_size(self._settings, signature, lengths, envelope.output_steps, JSON_BYTES_PER_VALUE)
+        timespans = None if envelope.timespans is None else [arrays[envelope.timespans].floats()]
+        extra = envelope.extra_inputs and wire.read_extra_inputs(
+            signature, envelope.extra_inputs, arrays, is_chunk=True
+        )
+        values = wire.read_steps(signature.inputs[0], steps, lengths)
+        batch, _ = prepare(signature, values, lengths, None, timespans, envelope.output_steps, extra)
+        form = Form(signature, batch, envelope.timeout_ms, size, ChunkOptions(envelope, state))
+        return Request(form, batch.steps, batch.timespans, b"", [envelope.position or 0])
+
+    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
+        signature, envelope = self._signature, request.form.options.envelope
+        positions = wire.position_sources(request.positions, counters)
+        if positions is None or any(port.vocabulary_size and port.time is None for port in signature.inputs):
+            return None  # a lone token is in the envelope
+        timespans = None if envelope.timespans is None else Source(arrays[envelope.timespans].offset)
+        return Sources(
+            wire.input_sources(signature, envelope.steps, envelope.extra_inputs, arrays), timespans, positions
+        )
+
+    def _reply(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
+        return self._chunk_fields(request, outputs, carry) | self._version
+
+    def _chunk_fields(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
+        signature = self._signature
+        first, others = split_outputs(signature, request.batch(), outputs, request.form.options.envelope.output_steps)
+        fields: dict[str, Any] = {"outputs": first[0], "position": carry.positions[0]}
+        if signature.names.labels:
+            fields["labels"] = labels_of(signature, first)[0]
+        return fields | {"extra_outputs": {name: each[0] for name, each in others.items()}} if others else fields
+
+
+class ChunkCodec(_StreamCodec[ChunkRequest]):
+    def __init__(self, served: Served) -> None:
+        super().__init__(served, ChunkRequest)
+
+    def _check(self, envelope: ChunkRequest, arrays: list[Numbers]) -> Request:
+        return self._chunk(envelope, arrays[envelope.steps], arrays)
+
+
+class FrameAnswer(Answer):
+    """To a message that does more than send a chunk."""
+
+    __slots__ = ("chunk", "fields", "state")
+
+    def __init__(self, chunk: Answer | None, fields: dict[str, Any], state: dict[str, Any] | None) -> None:
+        self.chunk, self.fields, self.state = chunk, fields, state
+
+
+class FrameCodec(_StreamCodec[Frame]):
+    """A message with no steps is a request of no sequences."""
+
+    def __init__(self, served: Served) -> None:
+        super().__init__(served, Frame)
+
+    def write(self, request: Request, answer: Answer) -> Reply:
+        if not isinstance(answer, FrameAnswer):
+            return super().write(request, answer)
+        reply = self._chunk_fields(request, *answer.chunk.own(request.form)) if answer.chunk else {}
+        state = {"state": answer.state} if answer.state else {}
+        return Reply(write_json(reply | answer.fields | self._version | state))
+
+    def _check(self, envelope: Frame, arrays: list[Numbers]) -> Request:
+        state = None if envelope.state is None else wire.read_state(envelope.state, arrays)
+        if envelope.steps is not None:
+            return self._chunk(envelope, arrays[envelope.steps], arrays, state)
+        if envelope.generate:
+            raise InputError("generate needs steps to start from; to carry on, send the last value that was generated")
+        if state is None and not envelope.return_state:
+            raise InputError("the message has nothing to do; expected steps, a state, or return_state")
+        if envelope.position is not None or envelope.timespans is not None or envelope.extra_inputs:
+            raise InputError(
+                "position, timespans and extra_inputs belong to steps, and there are none; a state holds its own "
+                "position"
+            )
+        empty = Batch(np.empty((0, self._signature.input_columns), np.float32), [], [])
+        return Request(Form(self._signature, empty, options=ChunkOptions(envelope, state)), b"", None, b"", [])
+
+    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
+        envelope, state = request.form.options
+        if envelope.steps is None or envelope.generate or state:
+            return None
+        return super()._sources(request, arrays, counters)

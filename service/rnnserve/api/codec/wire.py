@@ -1,27 +1,17 @@
 """Steps and states, between their JSON and the model's forms."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from numpy.typing import NDArray
 
-from rnnserve.api.codec.body import ArrayField, Numbers
+from rnnserve.api.codec.body import ArrayField, Holds, Numbers
+from rnnserve.api.codec.plans import Source, Type
 from rnnserve.api.codec.schemas import StateBody
-from rnnserve.api.exchange import Exchange
 from rnnserve.model.request.prepare import Packed, extra_input
 from rnnserve.model.request.sequences import checked_steps, naming, pack_extra_inputs
 from rnnserve.model.signature import STATE_PARTS, Port, Signature
 from rnnserve.model.state import State
 from rnnserve.model.tensors import Array
-from rnnserve.serving.registry import Served
-from rnnserve.serving.settings import Settings
-
-T = TypeVar("T")
-
-
-def read(caller: Exchange, served: Served, body: bytes, reader: Callable[[Served, Settings, bytes], T]) -> Awaitable[T]:
-    service, tokens = caller.service, served.signature.takes_tokens
-    return service.read(caller, body, tokens, reader, served, served.settings, body)
 
 
 def input_fields(signature: Signature, first: str, *outer_axes: str) -> list[ArrayField]:
@@ -32,7 +22,7 @@ def input_fields(signature: Signature, first: str, *outer_axes: str) -> list[Arr
         if not port.vocabulary_size:
             fields.append(ArrayField(path, (*axes, "value"), port.size))
         elif axes:  # a lone token stays in the envelope
-            fields.append(ArrayField(path, axes, doubles=True))
+            fields.append(ArrayField(path, axes, holds=Holds.DOUBLES))
     return fields
 
 
@@ -65,6 +55,25 @@ def read_extra_inputs(
             with naming(port):
                 packed[name] = read_steps(port, numbers, lengths), lengths
     return packed
+
+
+def input_sources(
+    signature: Signature, first: int, others: dict[str, Any] | None, arrays: list[Numbers]
+) -> list[Source]:
+    """Of a request that was accepted, from its envelope's indices."""
+    indices = [first, *((others or {})[port.name] for port in signature.inputs[1:])]
+    return [
+        Source(arrays[index].offset, Type.FLOAT64 if port.vocabulary_size else Type.FLOAT32)
+        for port, index in zip(signature.inputs, indices, strict=True)
+    ]
+
+
+def position_sources(positions: list[int], counters: int) -> dict[int, Source] | None:
+    """None unless the body's counters are just these positions, as they are not when it repeats a key."""
+    rows = [row for row, position in enumerate(positions) if position]
+    if len(rows) != counters:
+        return None
+    return {row: Source(number * Type.INT64.size, Type.INT64) for number, row in enumerate(rows)}
 
 
 def read_state(body: StateBody, arrays: list[Numbers]) -> State:

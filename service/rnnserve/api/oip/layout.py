@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve.api.codec.body import ArrayField, BodyReader, Numbers
+from rnnserve.api.codec.body import ArrayField, BodyReader, Holds, Numbers
 from rnnserve.api.oip.schemas import InferenceRequest, InputTensor, Parameters
 from rnnserve.api.oip.specs import OWN_INPUTS, Spec, input_specs, output_specs
 from rnnserve.errors import InputError
@@ -21,7 +21,7 @@ _MAX_OTHER_PARAMETERS = 32
 _NO_PARAMETERS = Parameters()
 # The data are read before their datatype is known, so as float64, which holds both kinds. Only they grow with the
 # batch, so the rest gets the allowance of no sequences.
-_READER = BodyReader(InferenceRequest, [ArrayField(("inputs", "*", "data"), (), doubles=True)], max_sequences=0)
+_READER = BodyReader(InferenceRequest, [ArrayField(("inputs", "*", "data"), holds=Holds.DOUBLES)], max_sequences=0)
 
 
 class Blob(NamedTuple):
@@ -110,10 +110,6 @@ def read_layout(signature: Signature, settings: Settings, text: bytes | memoryvi
         parameters,
         [],
     )
-
-
-def read_parameters(text: memoryview) -> Parameters:
-    return _read(text)[0].parameters or _NO_PARAMETERS
 
 
 def _read(text: bytes | memoryview) -> tuple[InferenceRequest, list[Numbers]]:

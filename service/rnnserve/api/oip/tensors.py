@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from rnnserve._native import first_non_finite
 from rnnserve.api.codec.body import write_json
-from rnnserve.api.exchange import Reply
+from rnnserve.api.codec.plans import Parts
 from rnnserve.api.oip.layout import Layout, malformed
 from rnnserve.errors import InputError
 from rnnserve.model.batch import Batch, Carry
@@ -18,11 +18,7 @@ from rnnserve.model.signature import Port, Signature
 from rnnserve.model.state import State
 from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import check_size
-from rnnserve.serving.registry import Served
-from rnnserve.serving.service import INLINE_BYTES
 from rnnserve.serving.settings import Settings
-
-HEADER_LENGTH = b"inference-header-content-length"
 
 Tensors = dict[str, NDArray[Any]]
 
@@ -65,12 +61,15 @@ def _packed(port: Port, padded: NDArray[Any], lengths: list[int], ragged: bool) 
     return checked_steps(steps, lengths, port.vocabulary_size), lengths
 
 
-def write_reply(served: Served, layout: Layout, batch: Batch, outputs: Array, carry: Carry) -> Reply:
+def reply_parts(
+    signature: Signature, names: dict[str, str], layout: Layout, batch: Batch, outputs: Array, carry: Carry
+) -> Parts:
+    """The JSON, and then the binary tensors."""
     tensors, blobs = [], []
     values: NDArray[Any]
     for name, shape, binary, (datatype, _, port, _) in layout.outputs:
         if port is None:
-            values = carry.states[:, served.signature.state_columns[name[len("final_") :]]]
+            values = carry.states[:, signature.state_columns[name[len("final_") :]]]
         elif datatype == "INT64":
             values = np.array(list(map(port.length, batch.lengths)), np.int64)
         else:
@@ -81,21 +80,21 @@ def write_reply(served: Served, layout: Layout, batch: Batch, outputs: Array, ca
         if binary:
             blobs.append(tensors[-1])
     labels = None
-    if served.signature.names.labels:
-        labels = labels_of(served.signature, split_outputs(served.signature, batch, outputs, layout.output_steps)[0])
-    header = layout.reply_head[0] if layout.reply_head else _reply_json(served, layout, tensors, carry, labels)
-    if not blobs:
-        return Reply(header)
-    body: Any
-    if layout.reply_bytes <= INLINE_BYTES:
-        body = b"".join([header, *blobs])  # type: ignore[list-item]
-    else:  # NumPy copies without the GIL
-        body = np.concatenate([np.frombuffer(header, np.uint8), *(blob.view(np.uint8) for blob in blobs)]).data
-    return Reply(body, 200, [(b"content-type", b"application/octet-stream"), (HEADER_LENGTH, b"%d" % len(header))])
+    if signature.names.labels:
+        labels = labels_of(signature, split_outputs(signature, batch, outputs, layout.output_steps)[0])
+    if layout.reply_head:
+        return [layout.reply_head[0], *blobs]
+    return [_reply_json(signature, names, layout, tensors, carry, labels), *blobs]
 
 
-def _reply_json(served: Served, layout: Layout, tensors: list[Array], carry: Carry, labels: Labels | None) -> bytes:
-    signature = served.signature
+def _reply_json(
+    signature: Signature,
+    names: dict[str, str],
+    layout: Layout,
+    tensors: list[Array],
+    carry: Carry,
+    labels: Labels | None,
+) -> bytes:
     entries = []
     for (name, shape, binary, spec), values in zip(layout.outputs, tensors, strict=True):
         entry: dict[str, Any] = {"name": name, "datatype": spec.datatype, "shape": shape}
@@ -120,7 +119,7 @@ def _reply_json(served: Served, layout: Layout, tensors: list[Array], carry: Car
         parameters["labels"] = write_json(labels).decode()
     if layout.parameters.sequence_id:
         parameters["position"] = carry.positions[0]
-    fields = {"model_name": served.name, "model_version": served.version, "parameters": parameters, "outputs": entries}
+    fields = {**names, "parameters": parameters, "outputs": entries}
     text = write_json(fields if layout.id is None else fields | {"id": layout.id})
     if not (layout.parameters.sequence_id or labels) and all(output.binary for output in layout.outputs):
         layout.reply_head[:] = [text]

@@ -3,29 +3,32 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 
 from rnnserve.api.codec import wire
-from rnnserve.api.codec.body import write_json
-from rnnserve.api.codec.chunks import chunk_json, read_body, to_batch
+from rnnserve.api.codec.body import BodyReader, write_json
+from rnnserve.api.codec.chunks import ChunkCodec
 from rnnserve.api.codec.stream_schemas import ChunkReply, ChunkRequest, DeleteReply, OpenReply, OpenRequest, StateReply
 from rnnserve.api.exchange import Current, Exchange, Reply
 from rnnserve.api.routing import json_body, new_router
+from rnnserve.api.versions import fingerprints, outline
 from rnnserve.errors import InputError, NotFoundError
-from rnnserve.model.batch import Batch
-from rnnserve.serving.registry import Served
-from rnnserve.serving.settings import Settings
+from rnnserve.serving.infer import infer
 from rnnserve.serving.streams.rules import check_streamable
 
 router = new_router("streams")
 
 _PATH = "/v1/models/{name}/streams/{id}"
+_OPENINGS = BodyReader(OpenRequest, wire.state_fields("state"), max_sequences=1)
 
 
 @router.put(_PATH, response_model=OpenReply, openapi_extra=json_body(OpenRequest, required=False))
 async def open_stream(exchange: Current, name: str, id: str) -> Reply:
     """Open a stream, whose state the server holds. Without `reset`, this never discards a state."""
-    service, served, body = exchange.service, exchange.served(name, exchange.body), exchange.body or b"{}"
-    request, arrays = await service.read(exchange, body, False, read_body, served, OpenRequest, body)
+    service, served, body = exchange.service, exchange.served(name), exchange.body or b"{}"
+    if exchange.has_choice:
+        served = service.registry.maker_of(fingerprints([(await outline(exchange, body)).get("state")]), served)
+    request, arrays = await service.read(exchange, body, False, _OPENINGS.read, body)
     state = None if request.state is None else wire.read_state(request.state, arrays)
     return Reply(
         write_json({"position": await service.streams.open(served, id, state, request.reset), **served.named_version})
@@ -36,22 +39,15 @@ async def open_stream(exchange: Current, name: str, id: str) -> Reply:
 async def send_chunk(exchange: Current, name: str, id: str) -> Reply:
     """Advance a stream by some steps. Repeating the last chunk gives the same reply, and does not advance it."""
     service, served = exchange.service, exchange.served(name)
-    if exchange.has_choice(name):
+    if exchange.has_choice:
         served = service.registry.maker_of([await service.streams.fingerprint(name, id)], served)
     check_streamable(served.signature)
     try:
-        request, batch, size = await wire.read(exchange, served, exchange.body, _read)
+        return await infer(service, served, served.codec(ChunkCodec), exchange, partial(service.streams.advance, id))
     except InputError as error:
         if error.step is not None:  # the steps may have been right for the old weights
             await service.streams.check_weights(served, id)
         raise
-    exchange.body = b""
-    exchange.hold(size)
-    outputs, position = await service.streams.advance(
-        served, id, batch, request.position, exchange, request.timeout_ms, exchange.received_at
-    )
-    reply = chunk_json(served.signature, batch, request.output_steps, outputs, position) | served.named_version
-    return Reply(await service.sized(size, write_json, reply))
 
 
 @router.get(_PATH, response_model=StateReply)
@@ -68,11 +64,6 @@ async def delete_stream(exchange: Current, name: str, id: str) -> Reply:
     with _even_if_unloaded(exchange, name):
         await exchange.service.streams.delete(name, id)
     return Reply(b"{}")
-
-
-def _read(served: Served, settings: Settings, body: bytes) -> tuple[ChunkRequest, Batch, int]:
-    request, arrays = read_body(served, ChunkRequest, body)
-    return request, *to_batch(served.signature, settings, arrays[request.steps], request, arrays)
 
 
 @contextmanager

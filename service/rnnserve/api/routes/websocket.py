@@ -1,42 +1,35 @@
 """/v1/models/{name}/stream: who may open the WebSocket, and the reply to each of its messages."""
 
 import asyncio
-import logging
-import re
 from collections.abc import Awaitable, Callable
 from time import monotonic
-from typing import Any
+from typing import Any, NoReturn
 
 from rnnserve.api.codec import wire
 from rnnserve.api.codec.body import write_json
-from rnnserve.api.codec.chunks import chunk_json, read_body, to_batch
-from rnnserve.api.codec.stream_schemas import Frame
-from rnnserve.api.exchange import Current, Exchange, Reply, error_body
+from rnnserve.api.codec.chunks import FrameAnswer, FrameCodec
+from rnnserve.api.exchange import Current, Exchange, Reply, error_body, reportable
 from rnnserve.api.routing import new_router
-from rnnserve.errors import Error, InputError, UnavailableError
-from rnnserve.model.batch import Batch
-from rnnserve.model.generation.generation import Generation
-from rnnserve.model.state import State
-from rnnserve.serving.generating import generate
-from rnnserve.serving.limits import JSON_BYTES_PER_VALUE, check_generation
+from rnnserve.api.versions import fingerprints, outline
+from rnnserve.errors import InputError, UnavailableError
+from rnnserve.serving.generating import add_generation, generate
+from rnnserve.serving.infer import infer
+from rnnserve.serving.limits import JSON_BYTES_PER_VALUE
 from rnnserve.serving.registry import Served
-from rnnserve.serving.settings import Settings
+from rnnserve.serving.request import Answer, Request
 from rnnserve.serving.streams import rules
 from rnnserve.serving.streams.connection_stream import ConnectionStream
-
-logger = logging.getLogger("rnnserve")
 
 router = new_router("streams")
 
 Say = Callable[[bytes], Awaitable[None]]
-
-_SETS_STATE = re.compile(rb'"state"\s{0,99}:\s{0,99}\{')
 
 
 class Handshake(Exchange):
     """A request to open a WebSocket. Once the route has given it a stream, it is the caller of every chunk."""
 
     stream: ConnectionStream
+    say: Say  # sends a text message
 
 
 @router.get("/v1/models/{name}/stream", status_code=101, response_description="The WebSocket is open.")
@@ -52,92 +45,93 @@ async def open_websocket(exchange: Current, name: str) -> Reply:
     return Reply(status=101)
 
 
-async def answer_message(socket: Handshake, message: bytes | None, say: Say) -> bytes:
-    """`message` is None for a binary one; `say` sends what comes before the reply. Never raises.
-    What it holds of the budget is the caller's to release."""
-    started, code = monotonic(), "ok"
+async def converse(socket: Handshake, next_message: Callable[[], Awaitable[None]], say: Say) -> NoReturn:
+    """Answers each message in turn, until `next_message` raises. That puts a text message in `socket.body`, and for a
+    binary one sets `socket.refusal`."""
+    service, socket.say = socket.service, say
+    service.websockets += 1
     try:
-        if message is None:
-            raise InputError("the message is binary; expected JSON in a text message", code="malformed")
-        reply = await _answer(socket, message, say)
-    except Error as error:
-        reply, code = error_body(error), error.code
-        error.__traceback__ = None  # its frames hold the chunk's arrays
-    except Exception:
-        logger.exception("a WebSocket message failed", extra={"request_id": socket.id.decode()})
-        bug = Error(f"a bug in rnnserve; the server's log has it as request {socket.id.decode()}")
-        reply, code = error_body(bug), bug.code
-    socket.service.metrics.count_request(socket.model, code, monotonic() - started)
+        while True:
+            socket.refusal = None
+            await next_message()
+            await say(await _answer(socket))
+            socket.release()
+    finally:
+        service.websockets -= 1
+        socket.release()
+        del socket.say  # it holds the connection
+
+
+def binary_message() -> InputError:
+    return InputError("the message is binary; expected JSON in a text message", code="malformed")
+
+
+async def _answer(socket: Handshake) -> bytes:
+    """Never raises."""
+    service, code, socket.received_at = socket.service, "ok", monotonic()
+    try:
+        if socket.refusal is not None:
+            raise socket.refusal
+        served = socket.served(socket.model)  # each time, since it may be reloaded
+        if socket.has_choice:
+            state = (await outline(socket, socket.body)).get("state")
+            makers = fingerprints([state]) if isinstance(state, dict) else {socket.stream.entry.shape.fingerprint}
+            served = service.registry.maker_of(makers, served)
+        try:
+            reply = bytes((await infer(service, served, served.codec(FrameCodec), socket, _run)).body)
+        except InputError as error:
+            if error.step is not None:  # the steps may have been right for the old weights
+                rules.check_weights(served.signature, socket.stream.entry)
+            raise
+    except Exception as error:
+        failure = reportable(error, socket, "a WebSocket message")
+        reply, code = error_body(failure), failure.code
+    socket.body = b""
+    service.metrics.count_request(socket.model, code, monotonic() - socket.received_at)
     return reply
 
 
-async def _answer(socket: Handshake, message: bytes, say: Say) -> bytes:
-    service, stream = socket.service, socket.stream
-    served = socket.served(socket.model, message)  # each time, since it may be reloaded
-    if socket.has_choice(socket.model) and not _SETS_STATE.search(message):
-        served = service.registry.maker_of([stream.entry.fingerprint], served)
-    try:
-        frame, state, batch, size = await wire.read(socket, served, message, _read)
-    except InputError as error:
-        if error.step is not None:  # the steps may have been right for the old weights
-            rules.check_weights(served.signature, stream.entry)
-        raise
-    socket.hold(size)
-    reply: dict[str, Any]
-    if batch is None:
+def _run(served: Served, request: Request, socket: Handshake) -> Awaitable[Answer]:
+    frame, state = request.form.options
+    position = None if frame.position is None else request.positions[0]
+    if frame.steps is None or frame.generate or frame.return_state:
+        return _run_more(served, request, socket, position)
+    return socket.stream.advance(served, request, socket, position, state)
+
+
+async def _run_more(served: Served, request: Request, socket: Handshake, position: int | None) -> FrameAnswer:
+    (frame, state), stream = request.form.options, socket.stream
+    chunk, fields = None, dict[str, Any]()
+    if frame.steps is None:
         if state is not None:
             stream.set_state(served.signature, state)
-        reply = {"position": stream.entry.position}
+        fields["position"] = stream.entry.position
     elif frame.generate:
-        reply = await _generate(socket, served, frame, state, batch, say)
+        chunk, fields["generated"] = await _generate(served, request, socket, position)
     else:
-        outputs = await stream.advance(served, batch, frame.position, state, socket, frame.timeout_ms)
-        reply = chunk_json(served.signature, batch, frame.output_steps, outputs, stream.entry.position)
-    reply |= served.named_version
-    if frame.return_state:
-        reply["state"] = stream.entry.exported()
-    return await service.sized(size, write_json, reply)
+        chunk = await stream.advance(served, request, socket, position, state)
+    return FrameAnswer(chunk, fields, stream.entry.exported() if frame.return_state else None)
 
 
-async def _generate(
-    socket: Handshake, served: Served, frame: Frame, state: State | None, batch: Batch, say: Say
-) -> dict[str, Any]:
-    """Sends values as they are made. A slow reader gets more in each message, and delays no batch."""
-    assert frame.generate is not None
+async def _generate(served: Served, request: Request, socket: Handshake, position: int | None) -> tuple[Answer, object]:
+    """Sends values as they are made, and returns the last. A slow reader gets more at a time, and delays no batch."""
+    frame, state = request.form.options
     if frame.generate.window:
         raise InputError("a stream carries its state on, so it takes no generate.window; use the infer route")
-    carry = socket.stream.start_of(served.signature, batch, frame.position, state)
-    generation, made, sent = Generation(served.signature, frame.generate, batch, carry, None), asyncio.Event(), 0
-    socket.hold(check_generation(served.settings, generation, batch.lengths, JSON_BYTES_PER_VALUE))
-    task = asyncio.create_task(
-        generate(served.batcher, generation, batch, carry, socket, frame.timeout_ms, None, made.set)
-    )
+    socket.stream.start(request, position, state)
+    socket.hold(add_generation(request, served.settings, frame.generate, None, JSON_BYTES_PER_VALUE))
+    generation, made, sent = request.generation, asyncio.Event(), 0
+    assert generation is not None
+    task = asyncio.create_task(generate(served.batcher, request, socket, made.set))
     task.add_done_callback(lambda _: made.set())
     try:
         while await made.wait() and not task.done():
             made.clear()
             if len(values := generation.generated()[0][sent:]):
                 sent += len(values)
-                await say(write_json({"generated": wire.generated_json(values)}))
-        outputs, carry = task.result()
+                await socket.say(write_json({"generated": wire.generated_json(values)}))
+        answer = task.result()
     finally:
         task.cancel()
-    socket.stream.finish(served.signature, carry)
-    reply = chunk_json(served.signature, batch, frame.output_steps, outputs, carry.positions[0])
-    return reply | {"generated": wire.generated_json(generation.generated()[0][sent:])}
-
-
-def _read(served: Served, settings: Settings, message: bytes) -> tuple[Frame, State | None, Batch | None, int]:
-    frame, arrays = read_body(served, Frame, message)
-    state = None if frame.state is None else wire.read_state(frame.state, arrays)
-    if frame.steps is not None:
-        return frame, state, *to_batch(served.signature, settings, arrays[frame.steps], frame, arrays)
-    if frame.generate:
-        raise InputError("generate needs steps to start from; to carry on, send the last value that was generated")
-    if state is None and not frame.return_state:
-        raise InputError("the message has nothing to do; expected steps, a state, or return_state")
-    if frame.position is not None or frame.timespans is not None or frame.extra_inputs:
-        raise InputError(
-            "position, timespans and extra_inputs belong to steps, and there are none; a state holds its own position"
-        )
-    return frame, state, None, 0
+    socket.stream.finish(served.signature, answer.carry)
+    return answer, wire.generated_json(generation.generated()[0][sent:])

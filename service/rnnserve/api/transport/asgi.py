@@ -9,10 +9,10 @@ from fastapi import FastAPI
 from starlette.types import Message, Receive, Scope, Send
 
 from rnnserve.api.access import takes_body
-from rnnserve.api.exchange import Exchange, Headers, Reply
-from rnnserve.api.gateway import Gateway, body_too_large, too_slow
+from rnnserve.api.exchange import Exchange, Headers, Reply, body_too_large, too_slow
+from rnnserve.api.gateway import Gateway
 from rnnserve.api.origins import is_loopback
-from rnnserve.api.routes.websocket import Handshake, answer_message
+from rnnserve.api.routes.websocket import Handshake, binary_message, converse
 from rnnserve.api.transport.address import listening_address
 from rnnserve.errors import Error
 from rnnserve.serving.loop_owner import LoopOwner, run_on
@@ -123,13 +123,7 @@ class AsgiAdapter:
                 return await self._send_reply(socket, reply, send, "websocket.http.response")
             return await send({"type": "websocket.close"})
         await send({"type": "websocket.accept", "headers": [(b"x-request-id", socket.id)]})
-        self._service.websockets += 1
-        try:
-            await self._converse(socket, receive, send)
-        finally:
-            self._service.websockets -= 1
-            socket.release()
-        return None
+        return await self._converse(socket, receive, send)
 
     async def _converse(self, socket: Handshake, receive: Receive, send: Send) -> None:
         async def read_ahead() -> None:
@@ -150,20 +144,25 @@ class AsgiAdapter:
             except OSError:  # how a server says that the client has gone
                 socket.gone = True
 
+        async def next_message() -> None:
+            if not (message := await inbox.get()) or socket.gone:
+                raise EOFError
+            inbox.task_done()
+            socket.body = (message.get("text") or "").encode(errors="replace")
+            if message.get("text") is None:
+                socket.refusal = binary_message()
+            if len(socket.body or message.get("bytes") or b"") > limit:
+                reason = f"the message is over the limit of {limit} bytes (max_body_bytes)"
+                with suppress(OSError):
+                    await send({"type": "websocket.close", "code": 1009, "reason": reason})
+                raise EOFError
+
         limit, inbox = self._service.settings.max_body_bytes, asyncio.Queue[Message]()
         reading = asyncio.create_task(read_ahead())
         reading.add_done_callback(lambda _: inbox.put_nowait({}))
         try:
-            while (message := await inbox.get()) and not socket.gone:
-                inbox.task_done()
-                data = None if message.get("text") is None else message["text"].encode(errors="replace")
-                if len(data or message.get("bytes") or b"") > limit:
-                    reason = f"the message is over the limit of {limit} bytes (max_body_bytes)"
-                    with suppress(OSError):
-                        await send({"type": "websocket.close", "code": 1009, "reason": reason})
-                    break
-                await say(await answer_message(socket, data, say))
-                socket.release()
+            with suppress(EOFError):
+                await converse(socket, next_message, say)
         finally:
             reading.cancel()
 

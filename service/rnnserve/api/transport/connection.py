@@ -16,17 +16,29 @@ from fastapi import FastAPI
 from uvicorn import Config
 from uvicorn.server import ServerState
 
-from rnnserve.api.exchange import Exchange, Reply
-from rnnserve.api.gateway import Gateway, body_too_large, too_slow
+from rnnserve._native import counted_body
+from rnnserve.api.access import takes_body
+from rnnserve.api.exchange import Exchange, Reply, body_too_large, too_slow
+from rnnserve.api.gateway import Gateway
 from rnnserve.api.transport.asgi import ask_app
-from rnnserve.api.transport.heads import MAX_HEAD_BYTES, MAX_HEADERS, head_too_large, read_target, start_of_reply
+from rnnserve.api.transport.heads import (
+    MAX_HEAD_BYTES,
+    MAX_HEADERS,
+    KnownHead,
+    head_of_reply,
+    head_too_large,
+    known_head,
+    read_target,
+)
 from rnnserve.api.transport.websocket_connection import WebSocketConnection
 from rnnserve.api.transport.writing import is_tls, write_large
 from rnnserve.errors import Error, InputError
+from rnnserve.serving.trampoline import resume
 
 _JOINED_BYTES = 32 << 10  # a body up to this size is copied to its head, to save a buffer
 _SKIPPED_BYTES = 64 << 10  # a refused body up to this size is read past, to keep the connection
 _PIPELINED_BYTES = 2 << 10  # held for a request that waits behind another, beside its head
+_PIECE_BYTES = 64  # held for the object of each piece of a body, or one-byte chunks would cost 40 times their size
 _HEADER_BYTES = 128  # a header's two objects and their place in a dict
 _MAX_GATHERED_BYTES = MAX_HEAD_BYTES + 8 * MAX_HEADERS  # a head with its punctuation
 _BRIEF_SECONDS = 2.0  # for a client to read a refusal, to answer a TLS close, or to ask beyond max_connections
@@ -54,7 +66,9 @@ class Connection(asyncio.Protocol):
         self._receiving = False  # part of a request has come
         self._incoming: Exchange | None = None  # its head is whole, and its body is not
         self._exchanges: deque[Exchange] = deque()  # whole requests; the first is being answered
-        self._task: asyncio.Task[None] | None = None
+        self._answering = self._paused = False
+        self._known: KnownHead | None = None
+        self._seen: object = None  # the last request's path and headers
         self._writable = asyncio.Event()
         self._writable.set()
         self._last_request = False  # close once all that has begun to arrive is answered
@@ -68,7 +82,8 @@ class Connection(asyncio.Protocol):
             self._transport.set_write_buffer_limits(high=1, low=0)  # TLS counts only what TCP has no room for
         self._over_capacity = self._service.connections.add(1) > self._settings.max_connections
         self._server.connections.add(self)  # type: ignore[arg-type]
-        self._await_request()
+        self._idle_seconds = _BRIEF_SECONDS if self._over_capacity else self._settings.idle_timeout_s
+        self._read_deadline = monotonic() + self._idle_seconds
         self._timer = self._loop.call_later(0, self._check_deadlines)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -87,6 +102,40 @@ class Connection(asyncio.Protocol):
                 self._loop.call_later(_BRIEF_SECONDS, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
+        if self._receiving or self._exchanges or self._last_request:
+            self._parse(data)
+        elif not (self._known and self._take_known(self._known, data)):
+            self._parse(data)
+            self._learn_head(data)
+        if self._exchanges and not self._answering:  # only now, since the parser is not reentrant
+            resume(self._answer_all())
+
+    def _take_known(self, head: KnownHead, data: bytes) -> bool:
+        """False leaves it to the parser, which says what is wrong if anything is."""
+        before, after, method, path, headers = head
+        body = counted_body(data, before, after)
+        if body is None or len(body) > self._settings.max_body_bytes:
+            return False
+        exchange = Exchange(self._service, method, path, headers)
+        try:
+            exchange.hold(len(body) + _PIECE_BYTES)
+        except Error:
+            return False
+        exchange.body, exchange.received_at = body, monotonic()
+        self._exchanges.append(exchange)
+        return True
+
+    def _learn_head(self, data: bytes) -> None:
+        """Of the request with which `data` starts, once the one before it had the same."""
+        if not self._exchanges or self._last_request or not self._gateway.short_cut:
+            return
+        first = self._exchanges[0]
+        first.headers.pop(b"content-length", None)
+        seen, self._seen = self._seen, (first.path, first.headers)
+        if seen == self._seen and first.refusal is None and takes_body(first.path):
+            self._known = known_head(data, first.method, first.path, first.headers)
+
+    def _parse(self, data: bytes) -> None:
         rest = data if len(data) <= MAX_HEAD_BYTES else memoryview(data)
         while rest and not self._last_request:
             # httptools gathers a header or a trailer, however long, before it calls on_header.
@@ -155,7 +204,7 @@ class Connection(asyncio.Protocol):
             if self._body_bytes > self._settings.max_body_bytes:
                 raise body_too_large(self._settings, f"at least {self._body_bytes}")
             if self._keeps_body:
-                exchange.hold(len(body) + 64)  # with the object's own size, or one-byte chunks would cost 40 times more
+                exchange.hold(len(body) + _PIECE_BYTES)
                 self._parts.append(body)
 
     def on_message_complete(self) -> None:
@@ -174,9 +223,8 @@ class Connection(asyncio.Protocol):
         self._incoming, self._receiving, self._read_deadline = None, False, inf
         exchange.received_at = monotonic()
         self._exchanges.append(exchange)
-        if self._task is None:
-            self._task = self._loop.create_task(self._answer_all())
-        else:
+        if self._answering or len(self._exchanges) > 1:
+            self._paused = True
             self._transport.pause_reading()
 
     def _refuse(self, error: Error) -> None:
@@ -190,18 +238,17 @@ class Connection(asyncio.Protocol):
             self._enqueue(exchange)
 
     async def _answer_all(self) -> None:
-        exchanges, transport = self._exchanges, self._transport
-        closing = False
+        exchanges, transport, gateway = self._exchanges, self._transport, self._gateway
+        self._answering, closing = True, False
         while exchanges:
             exchange = exchanges[0]
             try:
                 if not exchange.gone:
-                    reply = await self._answer(exchange)
-                    closing = len(exchanges) == 1 and (
-                        self._last_request or (self._service.draining and not self._receiving)
-                    )
-                    if not transport.is_closing():
-                        await self._write(exchange, reply, closing)
+                    reply = await (gateway.answer(exchange) if gateway.short_cut else self._answer(exchange))
+                    if self._last_request or self._service.draining:
+                        closing = len(exchanges) == 1 and (self._last_request or not self._receiving)
+                    if not transport.is_closing() and (writing := self._write(exchange, reply, closing)):
+                        await writing
                     if not self._writable.is_set():
                         await self._writable.wait()
             finally:
@@ -210,37 +257,37 @@ class Connection(asyncio.Protocol):
                 self._last_request = True
             elif exchanges:
                 await asyncio.sleep(0)  # a client that never waits must still take turns
-        self._task = None
+        self._answering = False
         if transport.is_closing():
             return
-        transport.resume_reading()
+        if self._paused:
+            self._paused = False
+            transport.resume_reading()
         if closing:
             self._close()
         elif self._stopping:
             self.shutdown()
         elif not self._receiving:
-            self._await_request()
+            self._read_deadline = monotonic() + self._idle_seconds
 
     def _answer(self, exchange: Exchange) -> Awaitable[Reply]:
         if self._gateway.short_cut or not exchange.path:
             return self._gateway.answer(exchange)
         self._gateway.identify(exchange)  # middleware may answer it
-        return ask_app(self._app, exchange, self._transport)
+        return self._loop.create_task(ask_app(self._app, exchange, self._transport))  # and may need a task
 
-    async def _write(self, exchange: Exchange, reply: Reply, closing: bool) -> None:
+    def _write(self, exchange: Exchange, reply: Reply, closing: bool) -> Awaitable[None] | None:
+        """A large reply is written by what this returns."""
         body = reply.body
-        head = b"%scontent-length: %d\r\nx-request-id: %s\r\n%s\r\n" % (
-            start_of_reply(reply.status_code, *self._server.default_headers, *reply.raw_headers),
-            len(body),
-            exchange.id,
-            b"connection: close\r\n" if closing else b"",
-        )
+        head = head_of_reply(reply.status_code, closing, *self._server.default_headers, *reply.raw_headers)
         if exchange.method == "HEAD":
-            self._transport.write(head)
+            self._transport.write(head % (len(body), exchange.id))
         elif len(body) <= _JOINED_BYTES:
-            self._transport.write(head + body)
+            self._transport.write(head % (len(body), exchange.id) + body)
         else:
-            await write_large(self._transport, head, body, self._writable, self._settings.transfer_timeout_s)
+            head %= len(body), exchange.id
+            return write_large(self._transport, head, body, self._writable, self._settings.transfer_timeout_s)
+        return None
 
     def _close(self) -> None:
         # Closing with input unread resets the connection, which could take the reply with it.
@@ -252,9 +299,6 @@ class Connection(asyncio.Protocol):
             self._write_deadline = monotonic() + self._settings.transfer_timeout_s
             self._transport.close()
 
-    def _await_request(self) -> None:
-        self._read_deadline = monotonic() + (_BRIEF_SECONDS if self._over_capacity else self._settings.idle_timeout_s)
-
     def _check_deadlines(self) -> None:
         now, seconds = monotonic(), self._settings.transfer_timeout_s
         self._timer = self._loop.call_later(min(1.0, seconds / 4), self._check_deadlines)
@@ -264,6 +308,7 @@ class Connection(asyncio.Protocol):
             self._read_deadline = inf
             if self._receiving:
                 self._refuse(too_slow(self._settings))
+                resume(self._answer_all())
             else:
                 self._close()
 

@@ -1,7 +1,9 @@
 """The heads of requests and replies. Much of each repeats, so that part is worked out once."""
 
+import re
 from functools import lru_cache
 from http import HTTPStatus
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import httptools
@@ -11,7 +13,30 @@ from rnnserve.errors import InputError
 
 MAX_HEAD_BYTES = 64 << 10
 MAX_HEADERS = 256  # each takes over 100 bytes of memory, however short it is
-_KEPT_URL_BYTES = 512
+_KEPT_URL_BYTES, _KEPT_HEAD_BYTES = 512, 2048
+_PLAIN_HEAD = re.compile(rb"((?:[^\r\n]+\r\n)+?content-length: )[0-9]+(\r\n(?:[^\r\n]+\r\n)*\r\n)", re.IGNORECASE)
+_NOT_PLAIN = frozenset({b"transfer-encoding", b"expect", b"upgrade"})
+
+
+class KnownHead(NamedTuple):
+    """A head that the parser has read and the gateway has admitted, cut around the number in its Content-Length.
+
+    A client sends the same bytes again with each request, and those mean the same again.
+    """
+
+    before: bytes
+    after: bytes
+    method: str
+    path: str
+    headers: dict[bytes, bytes]
+
+
+def known_head(data: bytes, method: str, path: str, headers: dict[bytes, bytes]) -> KnownHead | None:
+    """Of the head with which `data` starts. None unless it is all there, and asks nothing of the connection."""
+    match = _PLAIN_HEAD.match(data, 0, _KEPT_HEAD_BYTES)
+    if match is None or not _NOT_PLAIN.isdisjoint(headers):
+        return None
+    return KnownHead(match[1], match[2], method, path, headers)
 
 
 def read_target(method: bytes, target: bytes) -> tuple[str, str, bool]:
@@ -29,9 +54,11 @@ _known_target = lru_cache(1024)(_parse_target)
 
 
 @lru_cache(64)
-def start_of_reply(status: int, *headers: tuple[bytes, bytes]) -> bytes:
-    status_line = f"HTTP/1.1 {status} {HTTPStatus(status).phrase}\r\n".encode()
-    return status_line + b"".join(b"%s: %s\r\n" % header for header in headers)
+def head_of_reply(status: int, closing: bool, *headers: tuple[bytes, bytes]) -> bytes:
+    """A format, for the body's length and the request's id."""
+    lines = [f"HTTP/1.1 {status} {HTTPStatus(status).phrase}".encode(), *(b"%s: %s" % header for header in headers)]
+    own = b"\r\ncontent-length: %d\r\nx-request-id: %s\r\n" + b"connection: close\r\n" * closing + b"\r\n"
+    return b"\r\n".join(lines).replace(b"%", b"%%") + own
 
 
 def head_too_large() -> InputError:

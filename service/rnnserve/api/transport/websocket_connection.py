@@ -20,10 +20,12 @@ from websockets.protocol import State
 from websockets.server import ServerProtocol
 
 from rnnserve.api.exchange import Exchange, Reply
-from rnnserve.api.routes.websocket import Handshake, answer_message
+from rnnserve.api.routes.websocket import Handshake, binary_message, converse
+from rnnserve.api.transport.frames import frame_of, least_size, whole_text
 from rnnserve.api.transport.writing import write_large
 from rnnserve.errors import Error, InputError
 from rnnserve.serving.limits import Caller
+from rnnserve.serving.trampoline import Wakeup, resume
 
 _BACKLOG_BYTES = 64 << 10  # read ahead of the message being answered; past this, TCP holds the client back
 _SLICE_BYTES = 4 << 10  # parsed at a time, since that many tiny frames take a few milliseconds
@@ -39,7 +41,7 @@ class _Closing(Exception):
 
 
 class WebSocketConnection(asyncio.Protocol):
-    """One task reads a message, answers it and waits for the reply to leave, before it looks at the next."""
+    """One coroutine reads a message, answers it and waits for the reply to leave, before it looks at the next."""
 
     def __init__(
         self, answer: Callable[[Exchange], Awaitable[Reply]], server_state: ServerState, request: Exchange
@@ -52,9 +54,11 @@ class WebSocketConnection(asyncio.Protocol):
         self._parser = ServerProtocol(state=State.OPEN, max_size=self._settings.max_body_bytes)
         self._backlog = bytearray()
         self._frames: deque[Frame] = deque()
+        self._in_parser = 0  # bytes that it has had beyond its whole frames, or more: so 0 is between two frames
+        self._short_bytes = min(_FREE_BYTES, self._settings.max_body_bytes)
         self._fragments = bytearray()
         self._incoming = Caller(self._service.budget)  # holds the message that is arriving or being answered
-        self._arrived, self._writable = asyncio.Event(), asyncio.Event()
+        self._arrived, self._writable = Wakeup(), asyncio.Event()
         self._writable.set()
         self._stop: _Closing | None = None  # once set, what has arrived is answered, and the rest is dropped
         self._heard_at = self._pinged_at = monotonic()
@@ -67,15 +71,15 @@ class WebSocketConnection(asyncio.Protocol):
         self._server.connections.add(self)  # type: ignore[arg-type]
         self._service.connections.add(1)
         self._timer = self._loop.call_later(0, self._check_deadlines)
-        self._task = self._loop.create_task(self._serve())
+        self._loop.call_soon(resume, self._serve())
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._server.connections.discard(self)
         self._service.connections.add(-1)
         self._timer.cancel()
         self._socket.gone = True
-        self._arrived.set()
         self._writable.set()
+        self._arrived.wake()
 
     def shutdown(self) -> None:
         self._end(CloseCode.GOING_AWAY, "the server is shutting down")
@@ -84,9 +88,9 @@ class WebSocketConnection(asyncio.Protocol):
         if self._stop is None:
             self._backlog += data
             self._heard_at = monotonic()
-            self._arrived.set()
             if len(self._backlog) > _BACKLOG_BYTES:
                 self._transport.pause_reading()
+            self._arrived.wake()
 
     def pause_writing(self) -> None:
         self._writable.clear()
@@ -128,49 +132,41 @@ class WebSocketConnection(asyncio.Protocol):
         return status == HTTPStatus.SWITCHING_PROTOCOLS
 
     async def _converse(self) -> None:
-        self._service.websockets += 1
         closing = self._loop.create_task(self._service.closing.wait())
         closing.add_done_callback(lambda _: self.shutdown())
         try:
-            while True:
-                await self._send(Opcode.TEXT, await self._answer(await self._next_message()))
-                self._socket.release()
-                self._incoming.release()
+            await converse(self._socket, self._next_message, self._send)
         except _Closing as closed:
-            self._write(Frame(Opcode.CLOSE, closed.close.serialize()).serialize(mask=False))
+            self._write(frame_of(Opcode.CLOSE, closed.close.serialize()))
             closed.__traceback__ = None
         finally:
             closing.cancel()
-            self._service.websockets -= 1
 
-    async def _answer(self, message: bytes | None) -> bytes:
-        self._answering = True
-        reply = await answer_message(self._socket, message, self._say)
-        self._answering = False
-        return reply
-
-    async def _say(self, text: bytes) -> None:
-        self._answering = False  # a pong must not land inside a frame
-        await self._send(Opcode.TEXT, text)
-        self._answering = True
-
-    async def _next_message(self) -> bytes | None:
-        """None for a binary one."""
-        is_text = True
+    async def _next_message(self) -> None:
+        socket, self._answering = self._socket, False
+        self._incoming.release()
+        if not (self._backlog or self._frames or self._in_parser or self._stop or socket.gone):
+            await self._wait_for_bytes(0)
+            if not socket.gone and (text := whole_text(self._backlog, self._short_bytes)):
+                self._backlog.clear()
+                socket.body, self._answering = text, True
+                return
         while True:
             frame = await self._next_frame()
             if frame.opcode is Opcode.CLOSE:
                 raise _Closing(CloseCode.NORMAL_CLOSURE)
             if frame.opcode is Opcode.PING:
-                await self._send(Opcode.PONG, bytes(frame.data))
+                await self._send(bytes(frame.data), Opcode.PONG)
             elif frame.opcode is not Opcode.PONG:
-                is_text = is_text and frame.opcode is not Opcode.BINARY
+                if frame.opcode is Opcode.BINARY:
+                    socket.refusal = binary_message()
                 self._fragments += frame.data
                 frame.data = b""  # the parser keeps its last frame for as long as the client is quiet
                 if frame.fin:
                     self._hold(len(self._fragments))
-                    message, self._fragments, self._read_deadline = bytes(self._fragments), bytearray(), inf
-                    return message if is_text else None
+                    socket.body, self._fragments, self._read_deadline = bytes(self._fragments), bytearray(), inf
+                    self._answering = True
+                    return
 
     async def _next_frame(self) -> Frame:
         parser, backlog = self._parser, self._backlog
@@ -190,9 +186,11 @@ class WebSocketConnection(asyncio.Protocol):
         return self._frames.popleft()
 
     def _parse_slice(self) -> None:
-        self._parser.receive_data(bytes(self._backlog[:_SLICE_BYTES]))
+        self._parser.receive_data(data := bytes(self._backlog[:_SLICE_BYTES]))
         del self._backlog[:_SLICE_BYTES]
-        self._frames.extend(cast(list[Frame], self._parser.events_received()))
+        frames = cast(list[Frame], self._parser.events_received())
+        self._frames += frames
+        self._in_parser += len(data) - sum(map(least_size, frames))
         self._parser.data_to_send()  # its own pongs and closes would jump the queue of replies
 
     def _answer_pings(self) -> None:
@@ -203,18 +201,18 @@ class WebSocketConnection(asyncio.Protocol):
             self._transport.resume_reading()  # a large message paused it; this also shows when the client has gone
         for ping in [frame for frame in self._frames if frame.opcode is Opcode.PING]:
             self._frames.remove(ping)
-            self._write(Frame(Opcode.PONG, ping.data).serialize(mask=False))
+            self._write(frame_of(Opcode.PONG, bytes(ping.data)))
 
     async def _wait_for_bytes(self, partial_bytes: int) -> None:
-        self._hold(partial_bytes)
+        if partial_bytes:
+            self._hold(partial_bytes)
         now = self._heard_at = monotonic()
         self._read_deadline = (
             min(self._read_deadline, now + self._settings.transfer_timeout_s) if partial_bytes else inf
         )
-        self._arrived.clear()
         self._transport.resume_reading()
         self._waiting = True
-        await self._arrived.wait()
+        await self._arrived
         self._waiting = False
 
     def _hold(self, size: int) -> None:
@@ -233,13 +231,15 @@ class WebSocketConnection(asyncio.Protocol):
             return _Closing(close.code, f"the message is over the limit of {limit} bytes (max_body_bytes)")
         return _Closing(close.code, close.reason)
 
-    async def _send(self, opcode: Opcode, data: bytes) -> None:
-        frame = Frame(opcode, data).serialize(mask=False)
+    async def _send(self, data: bytes, opcode: int = Opcode.TEXT.value) -> None:
+        frame, answering, self._answering = frame_of(opcode, data), self._answering, False  # no pong inside a frame
         if len(frame) <= _FREE_BYTES or self._transport.is_closing():
             self._write(frame)
-            await self._writable.wait()
+            if not self._writable.is_set():
+                await self._writable.wait()
         else:
             await write_large(self._transport, b"", frame, self._writable, self._settings.transfer_timeout_s)
+        self._answering = answering
 
     def _write(self, data: bytes) -> None:
         if not self._transport.is_closing():
@@ -247,7 +247,7 @@ class WebSocketConnection(asyncio.Protocol):
 
     def _end(self, code: int, reason: str) -> None:
         self._stop = self._stop or _Closing(code, reason)
-        self._arrived.set()
+        self._arrived.wake()
 
     def _hang_up(self) -> None:
         self._end(CloseCode.GOING_AWAY, "")
@@ -276,4 +276,4 @@ class WebSocketConnection(asyncio.Protocol):
             self._end(CloseCode.GOING_AWAY, "the client has sent nothing, and answered no ping (stream_ttl_s)")
         elif now > max(self._heard_at, self._pinged_at) + _PING_SECONDS:
             self._pinged_at = now
-            self._write(Frame(Opcode.PING, b"").serialize(mask=False))
+            self._write(frame_of(Opcode.PING, b""))

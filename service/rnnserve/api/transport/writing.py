@@ -16,14 +16,14 @@ async def write_large(
     view = memoryview(body)
     # TCP keeps a reference to what it is given, but TLS makes two copies.
     size = _TLS_SLICE_BYTES if is_tls(transport) else len(view)
+    timer = asyncio.get_running_loop().call_later(seconds, transport.abort)  # which sets `writable`
     try:
-        async with asyncio.timeout(seconds):
-            transport.writelines((head, view[:size]))
-            for start in range(size, len(view), size):
-                await writable.wait()
-                if transport.is_closing():
-                    return
-                transport.write(view[start : start + size])
+        transport.writelines((head, view[:size]))
+        for start in range(size, len(view), size):
             await writable.wait()
-    except TimeoutError:
-        transport.abort()
+            if transport.is_closing():
+                return
+            transport.write(view[start : start + size])
+        await writable.wait()
+    finally:
+        timer.cancel()

@@ -206,6 +206,11 @@ def expect_one_each(name: str, items: Sized, count: int) -> None:
         raise InputError(f"{name} has {len(items)} entries for {count} sequences; expected one for each")
 
 
+def last_start(signature: Signature, length: int) -> int:
+    """The highest position from which a sequence of that length is accepted."""
+    return MAX_POSITION if signature.max_position is None else signature.max_position - length
+
+
 def check_positions(limit: int, positions: list[int], lengths: list[int]) -> None:
     for index, (position, length) in enumerate(zip(positions, lengths, strict=True)):
         if position + length > limit:

@@ -10,23 +10,25 @@ are little-endian. Format 2 is written only for a state that has extra vectors.
 
 import secrets
 import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
 from enum import IntEnum
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from rnnserve.errors import UnavailableError
-from rnnserve.model.batch import Batch
 from rnnserve.model.result import state_fields
 from rnnserve.model.signature import Signature, state_spans
-from rnnserve.model.tensors import Array
+from rnnserve.serving.request import Request
 
 VERSION_BYTES = 41
 NO_DIGEST = bytes(16)
 
-_HEADS = {1: struct.Struct("<B16sQ16sBBHH"), 2: struct.Struct("<B16sQ16sBBHHH")}
-_FLOAT = np.dtype("<f4")
+_HEAD, _CHUNK = struct.Struct("<B16sQ16sB"), struct.Struct("<3Q?")
+_SHAPE_AT = _HEAD.size
+_COUNTS = {1: struct.Struct("<BHH"), 2: struct.Struct("<BHHH")}  # by format
 
 
 class Kept(IntEnum):
@@ -37,65 +39,80 @@ class Kept(IntEnum):
     EARLIER_STATE = 2  # the outputs were too large, and can be computed again from this
 
 
-class Entry(NamedTuple):
+_KEPT, _EARLIER_STATE = frozenset(map(int, Kept)), int(Kept.EARLIER_STATE)  # an enum's members are slow to look up
+
+
+@dataclass(frozen=True, slots=True)
+class Shape:
+    """What a state is, so that it can be exported after the model has changed."""
+
+    fingerprint: str
+    sizes: tuple[Sequence[int], ...]  # hidden, cell and extra
+    format: int
+    encoded: bytes  # from the fingerprint's length to the last size
+    state_bytes: int
+
+
+@dataclass(slots=True)
+class Entry:
     opening: bytes  # random for each open or reset, so that a chunk in flight cannot land on a later stream
     position: int
-    fingerprint: str
-    sizes: tuple[
-        list[int], ...
-    ]  # hidden, cell and extra: so that the state can be exported after the model has changed
-    state: Array  # [state_size]
+    shape: Shape
+    state: bytes  # float32s, as are the kept values
     digest: bytes = NO_DIGEST  # of the last chunk
-    kept: Kept = Kept.NOTHING
-    kept_values: Array = np.empty(0, np.float32)  # flat
+    kept: int = Kept.NOTHING
+    kept_values: bytes = b""
 
     @staticmethod
-    def opened(signature: Signature, state: Array, position: int) -> "Entry":
+    def opened(signature: Signature, state: bytes, position: int) -> "Entry":
         return Entry(
-            secrets.token_bytes(16), position, signature.fingerprint, tuple(signature.state_sizes.values()), state
+            secrets.token_bytes(16), position, shape_of(signature.fingerprint, *signature.state_sizes.values()), state
         )
 
     def encode(self) -> bytes:
-        fingerprint, sizes = self.fingerprint.encode(), [size for part in self.sizes for size in part]
-        version = 2 if self.sizes[2] else 1
-        counts = len(fingerprint), *map(len, self.sizes[: version + 1])
-        return b"".join(
-            (
-                _HEADS[version].pack(version, self.opening, self.position, self.digest, self.kept, *counts),
-                fingerprint,
-                struct.pack(f"<{len(sizes)}I", *sizes),
-                self.state.astype(_FLOAT, copy=False).tobytes(),
-                self.kept_values.astype(_FLOAT, copy=False).tobytes(),
-            )
-        )
+        head = _HEAD.pack(self.shape.format, self.opening, self.position, self.digest, self.kept)
+        return b"".join((head, self.shape.encoded, self.state, self.kept_values))
 
     @staticmethod
-    def decode(raw: bytes) -> "Entry":
-        """The arrays are read-only."""
-        if raw and raw[0] not in _HEADS:  # a retry may reach a replica that can read it
+    def decode(raw: bytes, likely: Shape | None = None) -> "Entry":
+        if raw and raw[0] not in _COUNTS:  # a retry may reach a replica that can read it
             raise UnavailableError(
                 f"the stream is stored in format {raw[0]}, and this release of rnnserve reads formats 1 and 2; "
                 "upgrade it, or reset the stream"
             )
         try:
-            head = _HEADS[raw[0]]
-            _, opening, position, digest, kept, length, hidden, cell, *extra = head.unpack_from(raw)
-            sizes_at = head.size + length
-            sizes = list(struct.unpack_from(f"<{hidden + cell + sum(extra)}I", raw, sizes_at))
-            values, size = np.frombuffer(raw[sizes_at + 4 * len(sizes) :], _FLOAT), sum(sizes)
-            if len(values) < size or (kept == Kept.EARLIER_STATE and len(values) != 2 * size):
+            version, opening, position, digest, kept = _HEAD.unpack_from(raw)
+            is_likely = likely and likely.format == version and raw.startswith(likely.encoded, _SHAPE_AT)
+            shape = likely if likely and is_likely else _decode_shape(version, raw)
+            start = _SHAPE_AT + len(shape.encoded)
+            end = start + shape.state_bytes
+            rest = len(raw) - end
+            if rest < 0 or rest % 4 or kept not in _KEPT or (kept == _EARLIER_STATE and rest != shape.state_bytes):
                 raise ValueError
-            shape = (
-                raw[head.size : sizes_at].decode(),
-                (sizes[:hidden], sizes[hidden : hidden + cell], sizes[hidden + cell :]),
-            )
-            return Entry(opening, position, *shape, values[:size], digest, Kept(kept), values[size:])
-        except (struct.error, ValueError, IndexError):
+            return Entry(opening, position, shape, raw[start:end], digest, kept, raw[end:])
+        except (struct.error, ValueError):
             raise UnavailableError("the stream's entry in the store is damaged; reset or delete the stream") from None
 
     def exported(self) -> dict[str, Any]:
         """The state, for `write_json`."""
-        return state_fields(state_spans(*self.sizes), self.state, self.position, self.fingerprint)
+        values = np.frombuffer(self.state, np.float32)
+        return state_fields(state_spans(*self.shape.sizes), values, self.position, self.shape.fingerprint)
+
+
+def shape_of(fingerprint: str, hidden: Sequence[int], cell: Sequence[int], extra: Sequence[int]) -> Shape:
+    version, name, sizes = 2 if extra else 1, fingerprint.encode(), (*hidden, *cell, *extra)
+    counts = _COUNTS[version].pack(len(name), *map(len, (hidden, cell, extra)[: version + 1]))
+    encoded = counts + name + struct.pack(f"<{len(sizes)}I", *sizes)
+    return Shape(fingerprint, (hidden, cell, extra), version, encoded, 4 * sum(sizes))
+
+
+def _decode_shape(version: int, raw: bytes) -> Shape:
+    start = _SHAPE_AT + _COUNTS[version].size
+    length, hidden, cell, *extra = _COUNTS[version].unpack_from(raw, _SHAPE_AT)
+    sizes = struct.unpack_from(f"<{hidden + cell + sum(extra)}I", raw, start + length)
+    fingerprint = raw[start : start + length].decode()
+    parts = sizes[:hidden], sizes[hidden : hidden + cell], sizes[hidden + cell :]
+    return Shape(fingerprint, parts, version, raw[_SHAPE_AT : start + length + 4 * len(sizes)], 4 * sum(sizes))
 
 
 def version_of(raw: bytes | None) -> bytes | None:
@@ -109,13 +126,14 @@ def least_size(raw: bytes) -> int:
         entry = Entry.decode(raw)
     except UnavailableError:  # it cannot go on
         return len(raw)
-    return len(raw) - entry.kept_values.nbytes + entry.state.nbytes
+    return len(raw) - len(entry.kept_values) + len(entry.state)
 
 
-def chunk_digest(batch: Batch, position: int) -> bytes:
+def chunk_digest(request: Request, position: int) -> bytes:
     """Of the numbers, not of their text, so a repeat may be spelled differently. Part of the format."""
-    digest = sha256(struct.pack("<3Q?", position, batch.lengths[0], batch.keep[0], batch.timespans is not None))
-    digest.update(batch.steps.data)
-    if batch.timespans is not None:
-        digest.update(batch.timespans.data)
+    form, timespans = request.form, request.timespans
+    digest = sha256(_CHUNK.pack(position, form.lengths[0], form.keep[0], timespans is not None))
+    digest.update(request.steps)
+    if timespans is not None:
+        digest.update(timespans)
     return digest.digest()[:16]

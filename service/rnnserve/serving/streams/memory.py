@@ -2,19 +2,20 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from time import monotonic
-from typing import NamedTuple
 
 from rnnserve.errors import UnavailableError
 from rnnserve.serving.limits import Tally
 from rnnserve.serving.settings import Settings
-from rnnserve.serving.streams.entry import least_size, version_of
+from rnnserve.serving.streams.entry import VERSION_BYTES, least_size
 from rnnserve.serving.streams.store import too_many_streams
 
 _OBJECT_BYTES = 320  # that stand for one entry
 
 
-class Held(NamedTuple):
+@dataclass(slots=True)
+class Held:
     expiry: float
     entry: bytes
     reserved: int  # so that an open stream can always go on
@@ -28,7 +29,7 @@ class MemoryStore:
 
     def __init__(self, settings: Settings, held: Tally, clock: Callable[[], float] = monotonic) -> None:
         self._settings, self._held, self._clock = settings, held, clock
-        self._bytes = 0
+        self._bytes, self._ttl_s = 0, settings.stream_ttl_s
         self._entries: OrderedDict[str, Held] = OrderedDict()  # soonest to expire first
         self.empty_since: float | None = clock()  # None once it has taken up saved streams
 
@@ -54,32 +55,39 @@ class MemoryStore:
     def read(self, key: str, renew: bool) -> bytes | None:
         found = self._live(key)
         if found and renew:
-            self._entries[key] = Held(self._clock() + self._settings.stream_ttl_s, found.entry, found.reserved)
+            found.expiry = self._clock() + self._ttl_s
             self._entries.move_to_end(key)
         return found.entry if found else None
 
     def write(self, key: str, version: bytes | None, entry: bytes | None) -> bool:
         old = self._live(key)
-        if version_of(old.entry if old else None) != version:
+        if version != (None if old is None else old.entry[:VERSION_BYTES]):
             return False
-        new = None
-        if entry is not None:
-            is_same_stream = old and old.entry[:17] == entry[:17]  # its format and opening
-            reserved = old.reserved if old and is_same_stream else least_size(entry)
-            new = Held(self._clock() + self._settings.stream_ttl_s, entry, reserved)
-            self._check_room(new.size(key) - (old.size(key) if old else 0), old is None, 4 if is_same_stream else 2)
+        if entry is None:
+            self._set(key, None)
+            return True
+        expiry = self._clock() + self._ttl_s
+        if old is None or not entry.startswith(old.entry[:17]):  # its format and opening: so it is another stream
+            new, share = Held(expiry, entry, least_size(entry)), 2
+        elif len(entry) != len(old.entry):
+            new, share = Held(expiry, entry, old.reserved), 4
+        else:  # as after most chunks, there is nothing to count
+            old.expiry, old.entry = expiry, entry
+            self._entries.move_to_end(key)
+            return True
+        self._check_room(new.size(key) - (old.size(key) if old else 0), old is None, share)
         self._set(key, new)
         return True
 
     def items(self) -> Iterator[tuple[str, float, bytes, int]]:
         """Each key, the seconds that it has left, its entry, and the bytes reserved for it."""
         now = self._clock()
-        return ((key, expiry - now, entry, reserved) for key, (expiry, entry, reserved) in self._entries.items())
+        return ((key, held.expiry - now, held.entry, held.reserved) for key, held in self._entries.items())
 
     def restore(self, key: str, seconds: float, entry: bytes, reserved: int) -> None:
         """Whatever the limits are now."""
         if seconds > 0:
-            self._set(key, Held(self._clock() + min(seconds, self._settings.stream_ttl_s), entry, reserved))
+            self._set(key, Held(self._clock() + min(seconds, self._ttl_s), entry, reserved))
 
     def _check_room(self, growth: int, is_new: bool, share: int) -> None:
         limit, most_bytes = self._settings.max_streams, self._settings.max_held_bytes // share

@@ -1,19 +1,19 @@
 """Named streams. Every change is a read, then a compare-and-set, so any replica can take any request."""
 
 from contextlib import suppress
+from dataclasses import replace
 from time import monotonic
 
 import numpy as np
 
 from rnnserve.errors import ConflictError, Error, InputError, LoadError, NotFoundError, UnavailableError
-from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.state import State
-from rnnserve.model.tensors import Array
 from rnnserve.serving.limits import Caller, Tally
 from rnnserve.serving.registry import Served
+from rnnserve.serving.request import Answer, Request
 from rnnserve.serving.settings import Settings
 from rnnserve.serving.streams import rules
-from rnnserve.serving.streams.entry import Entry, Kept, version_of
+from rnnserve.serving.streams.entry import Entry, Kept, Shape, version_of
 from rnnserve.serving.streams.keyed_lock import KeyedLock, Locks
 from rnnserve.serving.streams.memory import MemoryStore
 from rnnserve.serving.streams.store import NoAnswerError, Store
@@ -28,6 +28,7 @@ class Streams:
         self._settings = settings
         self.store = store
         self._locks = locks or KeyedLock()
+        self._shapes: dict[str, Shape] = {}  # the last that each model's streams had, which the next will have too
 
     async def open(self, served: Served, stream_id: str, state: State | None = None, reset: bool = False) -> int:
         """Returns the position. Without `reset` it discards nothing, and may be repeated until the first chunk."""
@@ -36,9 +37,9 @@ class Streams:
             raw = await self.store.get(key, renew=True)
             if raw is not None and not reset:
                 old = Entry.decode(raw)
-                if served.signature.accepts(old.fingerprint) and _is_unused_at(old, entry.state, entry.position):
+                if served.signature.accepts(old.shape.fingerprint) and _is_unused_at(old, entry.state, entry.position):
                     return entry.position
-                if not _is_unused_at(old, served.signature.initial_state, 0):
+                if not _is_unused_at(old, served.signature.initial_state.tobytes(), 0):
                     raise ConflictError(
                         f"stream {stream_id!r} is already open, at position {old.position}; continue it, or send "
                         '{"reset": true} to discard its state',
@@ -63,89 +64,72 @@ class Streams:
     async def fingerprint(self, model: str, stream_id: str) -> str:
         """Of the weights that made the stream's state; empty if there is no such stream."""
         raw = await self.store.get(_key(model, stream_id), renew=False)
-        return "" if raw is None else Entry.decode(raw).fingerprint
+        return "" if raw is None else Entry.decode(raw).shape.fingerprint
 
     async def check_weights(self, served: Served, stream_id: str) -> None:
         """Raises `model_changed` if the stream can be read, and other weights made its state."""
         with suppress(NotFoundError, UnavailableError):
             rules.check_weights(served.signature, Entry.decode(await self._find(served.name, stream_id, renew=False)))
 
-    async def advance(
-        self,
-        served: Served,
-        stream_id: str,
-        batch: Batch,
-        position: int,
-        caller: Caller,
-        timeout_ms: float | None = None,
-        since: float | None = None,
-    ) -> tuple[Array, int]:
-        """Applies a one-row batch at `position`, at most once. Returns the kept outputs and the next position."""
-        signature, key = served.signature, _key(served.name, stream_id)
-        digest = await rules.digest_of(batch, position)
-        raw = await self._find(served.name, stream_id, renew=True)
-        entry = Entry.decode(raw)
+    async def advance(self, stream_id: str, served: Served, request: Request, caller: Caller) -> Answer:
+        """Applies a one-row request at its position, at most once."""
+        key, position = _key(served.name, stream_id), request.positions[0]
+        digest = await rules.digest_of(request, position)
+        raw = await self.store.get(key, renew=True)
+        if raw is None:
+            raise await self._not_found(stream_id)
+        entry = Entry.decode(raw, self._shapes.get(served.name))
+        self._shapes[served.name] = entry.shape
         if entry.digest != digest:
-            carry = rules.carry_for(signature, entry, batch, position)
-            outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
-            after = rules.advanced(entry, digest, outputs, carry, self._settings)
+            rules.start_from(entry, request, position)
+            answer = await served.batcher.submit(request, caller)
+            after = rules.advanced(entry, digest, request, answer, self._settings)
             if await self._commit(key, raw, entry.state, after, caller):
-                return outputs, carry.positions[0]
+                return answer
             opening, entry = entry.opening, Entry.decode(await self._find(served.name, stream_id, renew=False))
             if entry.opening != opening:
                 raise rules.wrong_position("this chunk was running when the stream was opened again", entry)
             if entry.digest != digest:
                 raise rules.wrong_position(f"this chunk lost position {position} to another", entry)
-        return await rules.repeat(served, entry, batch, caller, timeout_ms, since), entry.position
+        return await rules.repeat(served, entry, request, caller)
 
     async def advance_sequence(
-        self,
-        served: Served,
-        stream_id: str,
-        batch: Batch,
-        caller: Caller,
-        timeout_ms: float | None = None,
-        since: float | None = None,
-        *,
-        start: Carry | None = None,
-        end: bool = False,
-    ) -> tuple[Array, Carry]:
-        """Applies a one-row batch wherever the stream is, in order of arrival; as `Batcher.run` returns.
+        self, stream_id: str, served: Served, request: Request, caller: Caller, *, start: bool, end: bool
+    ) -> Answer:
+        """Applies a one-row request wherever the stream is, in order of arrival. It needs a task.
 
-        `start` opens or resets the stream at that carry first, and `end` deletes it after. All happens, or nothing.
+        `start` opens or resets the stream at the request's state first, and `end` deletes it after. All happens, or
+        nothing.
         """
-        signature, key, since = served.signature, _key(served.name, stream_id), since or monotonic()
-        if len(batch.lengths) != 1:
-            raise InputError(f"the request has {len(batch.lengths)} sequences; a stream takes one at a time")
-        if start is None or not end:
+        signature, key, form = served.signature, _key(served.name, stream_id), request.form
+        if len(form.lengths) != 1:
+            raise InputError(f"the request has {len(form.lengths)} sequences; a stream takes one at a time")
+        if not (start and end):
             rules.check_streamable(signature)
-        await self._locks.acquire(key, since + (timeout_ms or self._settings.timeout_ms) / 1000 - monotonic())
+        await self._locks.acquire(key, served.batcher.deadline(caller, form.timeout_ms) - monotonic())
         try:
             opening = None
             for _ in range(_ATTEMPTS):
-                if start is None:
-                    raw: bytes | None
+                if start:
+                    raw = await self.store.get(key, renew=True)
+                    entry = Entry.opened(signature, bytes(request.states), request.positions[0])
+                else:
                     entry = Entry.decode(raw := await self._find(served.name, stream_id, renew=True))
                     if opening not in (None, entry.opening):
                         raise rules.wrong_position("this chunk was running when the stream was opened again", entry)
                     opening = entry.opening
-                else:
-                    raw = await self.store.get(key, renew=True)
-                    entry = Entry.opened(signature, start.states[0], start.positions[0])
-                carry = rules.carry_for(signature, entry, batch, None)
-                if start is not None and start.accumulators is not None:
-                    carry.accumulators = start.accumulators.copy()
-                outputs, carry = await served.batcher.run(batch, carry, caller, timeout_ms, since)
-                digest = await rules.digest_of(batch, entry.position)
-                after = None if end else rules.advanced(entry, digest, outputs, carry, self._settings)
+                rules.start_from(entry, request, None)
+                answer = await served.batcher.submit(request, caller)
+                digest = await rules.digest_of(request, entry.position)
+                after = None if end else rules.advanced(entry, digest, request, answer, self._settings)
                 try:
                     if await self._commit(key, raw, entry.state, after, caller):
-                        return outputs, carry
+                        return answer
                 except NoAnswerError:
-                    if start is not None:  # starting again does no harm
+                    if start:  # starting again does no harm
                         raise
                     await self._settle(key, raw, after, entry.position)
-                    return outputs, carry
+                    return answer
         finally:
             await self._locks.release(key)
         raise _contended()
@@ -153,17 +137,18 @@ class Streams:
     async def _find(self, model: str, stream_id: str, renew: bool) -> bytes:
         raw = await self.store.get(_key(model, stream_id), renew=renew)
         if raw is None:
-            ttl, since = self._settings.stream_ttl_s, await self.store.seconds_since_loss()
-            causes = f"it was never opened, or was deleted, or was idle for {ttl:g} s (stream_ttl_s)"
-            if since is not None and since < ttl:
-                causes += (
-                    f"; or it was lost if the server restarted, {since:.0f} s ago, after a crash or without saving"
-                )
-            raise NotFoundError(f"there is no stream {stream_id!r}: {causes}", code="stream_not_found")
+            raise await self._not_found(stream_id)
         return raw
 
+    async def _not_found(self, stream_id: str) -> NotFoundError:
+        ttl, since = self._settings.stream_ttl_s, await self.store.seconds_since_loss()
+        causes = f"it was never opened, or was deleted, or was idle for {ttl:g} s (stream_ttl_s)"
+        if since is not None and since < ttl:
+            causes += f"; or it was lost if the server restarted, {since:.0f} s ago, after a crash or without saving"
+        return NotFoundError(f"there is no stream {stream_id!r}: {causes}", code="stream_not_found")
+
     async def _commit(
-        self, key: str, before: bytes | None, earlier: Array, after: Entry | None, caller: Caller
+        self, key: str, before: bytes | None, earlier: bytes, after: Entry | None, caller: Caller
     ) -> bool:
         if caller.gone:  # it has given up, and counts the chunk as failed
             raise Error("the caller has gone", code="disconnected")
@@ -173,7 +158,7 @@ class Streams:
             if error.code != "too_many_streams" or after is None:
                 raise
         # There is no room for its outputs, and a repeat can compute them again.
-        smaller = after._replace(kept=Kept.EARLIER_STATE, kept_values=earlier)
+        smaller = replace(after, kept=Kept.EARLIER_STATE, kept_values=earlier)
         return await self.store.swap(key, version_of(before), smaller.encode())
 
     async def _settle(self, key: str, before: bytes | None, after: Entry | None, position: int) -> None:
@@ -217,8 +202,9 @@ def _key(model: str, stream_id: str) -> str:
     return f"{model}/{stream_id}"
 
 
-def _is_unused_at(entry: Entry, state: Array, position: int) -> bool:
-    return entry.kept == Kept.NOTHING and entry.position == position and np.array_equal(entry.state, state)
+def _is_unused_at(entry: Entry, state: bytes, position: int) -> bool:
+    is_same = np.array_equal(np.frombuffer(entry.state, np.float32), np.frombuffer(state, np.float32))
+    return entry.kept == Kept.NOTHING and entry.position == position and is_same
 
 
 def _contended() -> UnavailableError:
