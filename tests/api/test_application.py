@@ -138,7 +138,7 @@ def test_the_manuals_example_runs():
 
 
 def test_middleware_may_repeat_the_body_for_ever(zoo, monkeypatch):
-    monkeypatch.setattr("rnnserve.api.transport.asgi._WATCH_SECONDS", 0)
+    monkeypatch.setattr("rnnserve.api.transport.watching._WATCH_SECONDS", 0)
     app, calls = create(zoo), []
 
     async def logged(scope, receive, send):

@@ -322,3 +322,41 @@ def test_the_heads_of_pipelined_requests_count_as_held(server):
         assert_refused(
             next(reply for reply in refusals if reply.status_code != 404), 503, "overloaded", "max_held_bytes"
         )
+
+
+def test_a_head_that_repeats_frames_each_body_by_its_own_length(server):
+    def known():
+        connection = stack.enter_context(connect(server))
+        for steps in (1, 2, 30, 1):
+            connection.send(post(INFER, body(steps)))
+            assert position(connection.reply()) == steps
+        return connection
+
+    with ExitStack() as stack:
+        connection, whole = known(), post(INFER, body(3))
+        connection.send(whole + post(INFER, body(4)))
+        assert [position(connection.reply()) for _ in range(2)] == [3, 4]
+        # A body that is itself a request is still a body.
+        connection.send(post(INFER, whole).removesuffix(whole))
+        wait_for(lambda: server.http.get("/health/live"))
+        connection.send(whole)
+        assert_refused(connection.reply(), 400, "malformed", "not valid JSON")
+        connection.send(whole.replace(b"test", b"test\r\nOrigin: http://other.test"))
+        assert_refused(connection.reply(), 403, "forbidden")
+        for spoiled in (b"+", b"-", b"0x", b"1 "):
+            connection = known()
+            connection.send(whole.replace(b"Length: ", b"Length: " + spoiled))
+            assert connection.reply().status_code == 400
+
+
+@needs_serve
+def test_a_head_that_repeats_is_held_to_the_limit_on_a_body(tmp_path):
+    save_gru(tmp_path / "gru")
+    with serve(tmp_path, "--max-body-bytes", 100) as small, connect(small) as connection:
+        ids = set()
+        for _ in range(4):
+            connection.send(post(INFER, body()))
+            ids.add(connection.reply().headers["x-request-id"])
+        connection.send(post(INFER, body(9)))
+        assert_refused(connection.reply(), 413, "too_large", "max_body_bytes")
+        assert len(ids) == metric(small, "requests_total", code="ok") == metric(small, "queue_seconds_count") == 4

@@ -95,6 +95,18 @@ def test_messages_sent_without_waiting_are_answered_in_order_and_equal_the_whole
     assert metric(server, "requests_total", model="net", code="non_finite_output") == before + 100
 
 
+@needs_serve
+def test_a_frame_inside_another_is_only_its_payload(server):
+    inner = frame(b'{"return_state": true}')
+    with raw_http.connect(server) as connection:
+        connection.send(HANDSHAKE % b"net")
+        assert connection.reply().status_code == 101
+        connection.send(bytes([0x82, 0x80 + len(inner)]) + bytes(4))
+        wait_for(lambda: metric(server, "open_streams", kind="websocket"))  # by when it has read that
+        connection.send(inner)
+        assert b"the message is binary" in connection.incoming.read(connection.incoming.read(2)[1])
+
+
 def test_a_state_moves_to_another_connection(server, rng):
     steps = random_steps(rng, 5)
     outputs, final = whole(server, "net", steps)

@@ -83,6 +83,20 @@ def test_a_state_goes_to_the_version_that_made_it(rig):
         assert_close(client.run("gru", [STEPS], initial_states=states).outputs[0], expected, 2e-5)
 
 
+def test_the_version_is_read_from_the_state_however_that_is_spelled(rig):
+    server, references = rig
+    states = ok(server.http.post("/v1/models/gru/versions/2/infer", json=BODY))["final_states"]
+    plain = json.dumps(BODY | {"initial_states": states})
+    for key in ('"\\u0066ingerprint":', '"fingerprint":' + 200 * " "):
+        reply = server.http.post("/v1/models/gru/infer", content=plain.replace('"fingerprint":', key))
+        assert ok(reply)["version"] == "2"
+    assert_refused(server.http.post("/v1/models/gru/infer", content=plain[:-1]), 400, "malformed", "ends early")
+    # A tensor's parameters are ignored, so a fingerprint there chooses nothing.
+    tensor = {"name": "input", "datatype": "FP32", "shape": [1, 2, 3], "data": [STEPS]}
+    decoy = {"inputs": [tensor | {"parameters": {"note": {"fingerprint": references[2].fingerprint}}}]}
+    assert ok(server.http.post("/v2/models/gru/infer", json=decoy))["model_version"] == "10"
+
+
 def test_versions_come_and_go_under_load_with_no_wrong_answer(tmp_path):
     references, done, seen = [publish(tmp_path, 1)], threading.Event(), set()
     long = STEPS * 5

@@ -1,11 +1,12 @@
 """What every group of routes is declared with."""
 
+from collections.abc import Awaitable
 from typing import Any
 
 from fastapi import APIRouter, Depends
 from fastapi.routing import APIRoute
 from pydantic import BaseModel
-from starlette.types import Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from rnnserve.api.codec.schemas import ErrorReply
 
@@ -20,16 +21,16 @@ class Route(APIRoute):
     An endpoint is `(exchange: Current, *path parameters as str) -> Awaitable[Reply]`.
     """
 
-    async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await to_gateway(scope, receive, send)
+    def handle(self, scope: Scope, receive: Receive, send: Send) -> Any:
+        return to_gateway(scope, receive, send)
 
 
-async def to_gateway(scope: Scope, receive: Receive, send: Send) -> None:
+def to_gateway(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
     try:
-        adapter = scope["app"].state.rnnserve
+        adapter: ASGIApp = scope["app"].state.rnnserve
     except AttributeError:  # its dependencies would not run, so a login could be skipped
         raise RuntimeError("rnnserve's routes cannot be included in another app; use its mount()") from None
-    await adapter(scope, receive, send)
+    return adapter(scope, receive, send)
 
 
 def new_router(tag: str) -> APIRouter:

@@ -1,6 +1,7 @@
 """Between ASGI and the gateway, in both directions."""
 
 import asyncio
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from time import monotonic
 from typing import Any, cast
@@ -14,13 +15,13 @@ from rnnserve.api.gateway import Gateway
 from rnnserve.api.origins import is_loopback
 from rnnserve.api.routes.websocket import Handshake, binary_message, converse
 from rnnserve.api.transport.address import listening_address
+from rnnserve.api.transport.watching import Watch
 from rnnserve.errors import Error
 from rnnserve.serving.loop_owner import LoopOwner, run_on
 
 _EXCHANGE = "rnnserve.exchange"  # in the scope of a request that `serve` has read already
 _PIECE_BYTES = 1 << 20  # a server buffers all that it is given, so a large reply goes in pieces
 _AHEAD_BYTES = 64 << 10
-_WATCH_SECONDS = 0.02  # a request that takes longer is worth a task that looks out for its caller
 
 
 class AsgiAdapter:
@@ -29,25 +30,35 @@ class AsgiAdapter:
     def __init__(self, gateway: Gateway, loop_owner: LoopOwner) -> None:
         self.gateway, self._loop_owner = gateway, loop_owner
         self._service = gateway.service
+        self._watch = Watch(self._service.settings.transfer_timeout_s)
         self.awaits_address = False  # to take up the streams that were saved under it
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __call__(self, scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
         if (exchange := scope.get(_EXCHANGE)) is not None:
-            reply = await self.gateway.answer(exchange)
-            await send({"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers})
-            return await send({"type": "http.response.body", "body": reply.body})
+            return self._answer_serve(exchange, send)
         if self.awaits_address:  # only a request tells an app its address
             self.awaits_address = False
             if address := listening_address(scope):
                 self._service.saved_streams.take_up(address, patience=0)
         serve, here = self._http if scope["type"] == "http" else self._websocket, asyncio.get_running_loop()
         if here is self._loop_owner.loop:
-            return await serve(scope, receive, send)
+            return serve(scope, receive, send)
+        return self._on_own_loop(serve, scope, receive, send)
+
+    async def _answer_serve(self, exchange: Exchange, send: Send) -> None:
+        reply = await self.gateway.answer(exchange)
+        await send({"type": "http.response.start", "status": reply.status_code, "headers": reply.raw_headers})
+        await send({"type": "http.response.body", "body": reply.body})
+
+    async def _on_own_loop(
+        self, serve: Callable[..., Coroutine[Any, Any, None]], scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        here = asyncio.get_running_loop()
 
         async def here_await(awaitable: Any) -> Any:
             return await awaitable
 
-        return await run_on(
+        await run_on(
             await self._loop_owner.start(),
             serve(
                 scope, lambda: run_on(here, here_await(receive())), lambda part: run_on(here, here_await(send(part)))
@@ -55,8 +66,9 @@ class AsgiAdapter:
         )
 
     async def _http(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self._service, scope["method"], _path(scope), dict(scope["headers"]))
-        watchers: list[asyncio.Task[None]] = []
+        exchange, watch = Exchange(self._service, scope["method"], _path(scope), dict(scope["headers"])), self._watch
+        if watch.loop is not self._loop_owner.loop:
+            watch.start(asyncio.get_running_loop())
         try:
             try:
                 stated = exchange.headers.get(b"content-length", b"")
@@ -66,34 +78,36 @@ class AsgiAdapter:
             except Error as error:
                 exchange.release()
                 exchange.refusal = error
-            exchange.received_at = monotonic()
-            timer = asyncio.get_running_loop().call_later(
-                _WATCH_SECONDS, lambda: watchers.append(asyncio.create_task(_watch(exchange, receive)))
-            )
+            exchange.received_at, watch.waiting[exchange] = monotonic(), receive
             try:
                 reply = await self.gateway.answer(exchange)
             finally:
-                timer.cancel()
+                watch.waiting.pop(exchange, None)
             await self._send_reply(exchange, reply, send, "http.response")
         finally:
             exchange.release()
-            for watcher in watchers:
+            if watcher := watch.watchers.pop(exchange, None):
                 watcher.cancel()
 
     async def _read_body(self, exchange: Exchange, receive: Receive) -> None:
         settings, parts, size = self._service.settings, [], 0
+        reading, task = self._watch.reading, asyncio.current_task(self._loop_owner.loop)
+        reading[task] = monotonic()
         try:
-            async with asyncio.timeout(settings.transfer_timeout_s):
-                while (message := await receive())["type"] == "http.request":
-                    parts.append(part := message.get("body", b""))
-                    if (size := size + len(part)) > settings.max_body_bytes:
-                        raise body_too_large(settings, f"at least {size}")
-                    exchange.hold(len(part) + 64)
-                    if not message.get("more_body"):
-                        exchange.body = b"".join(parts)
-                        return
-        except TimeoutError:
+            while (message := await receive())["type"] == "http.request":
+                parts.append(part := message.get("body", b""))
+                if (size := size + len(part)) > settings.max_body_bytes:
+                    raise body_too_large(settings, f"at least {size}")
+                exchange.hold(len(part) + 64)
+                if not message.get("more_body"):
+                    exchange.body = b"".join(parts)
+                    return
+        except asyncio.CancelledError:
+            if task is None or task in reading or task.uncancel():  # something else cancelled it
+                raise
             raise too_slow(settings) from None
+        finally:
+            reading.pop(task, None)
         raise Error("the caller has gone", code="disconnected")
 
     async def _send_reply(self, exchange: Exchange, reply: Reply, send: Send, kind: str) -> None:
@@ -175,11 +189,6 @@ def _path(scope: Scope) -> str:
     """Without the prefix that the app is mounted under."""
     path, root = scope["path"], scope.get("root_path")
     return cast(str, path[len(root) :] if root and path.startswith(f"{root}/") else path)
-
-
-async def _watch(exchange: Exchange, receive: Receive) -> None:
-    """It asks once: middleware that has read the body may repeat it for ever, without waiting."""
-    exchange.gone = (await receive())["type"] == "http.disconnect"
 
 
 async def ask_app(app: FastAPI, exchange: Exchange, transport: asyncio.BaseTransport) -> Reply:
