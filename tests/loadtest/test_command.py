@@ -16,14 +16,15 @@ from rnnserve.loadtest.tally import Load
 from rnnserve.loadtest.target import read_target
 from rnnserve.loadtest.team import start_team
 from rnnserve.loadtest.workload import generate
-from tests.support.server import RNNSERVE, free_port, metric, stopped, wait_for
+from tests.support.server import RNNSERVE, free_port, metric, serve, stopped, wait_for
+from tests.support.zoo import save_gru
 
 KEY = "open sesame"  # as in conftest.py
 
 
 def loadtest(server, *arguments, model="gru", key=KEY, url=None):
     briefly = ["--duration", "0.5", "--warmup", "0"]
-    command = ["loadtest", url or server.url, "--model", model, *briefly, *map(str, arguments)]
+    command = ["loadtest", url or server.url, *(["--model", model] if model else []), *briefly, *map(str, arguments)]
     return CliRunner().invoke(app, command, env={"RNNSERVE_API_KEY": key}, catch_exceptions=False)
 
 
@@ -33,6 +34,13 @@ def team(server, timeout):
     with start_team(target, 1) as team:
         team.prepare(generate(target.describe(), False, None, 1, "all"))
         yield team
+
+
+def test_a_servers_only_model_needs_no_name(tmp_path):
+    save_gru(tmp_path / "lone")
+    with serve(tmp_path) as server:
+        results = json.loads(loadtest(server, "--json", model=None).stdout)
+    assert results["model"] == "lone" and results["runs"][0]["succeeded"] > 0
 
 
 def test_a_closed_loop_counts_what_the_server_counts(server):
@@ -136,6 +144,7 @@ def test_ctrl_c_gives_the_results_so_far_and_deletes_the_streams(server):
     ("arguments", "options", "words"),
     [
         ([], {"model": "nope"}, "there is no model 'nope'"),
+        ([], {"model": None}, "give --model; .* serves: .*gru"),
         ([], {"key": None}, "RNNSERVE_API_KEY"),
         ([], {"key": "wröng"}, "printable ASCII"),
         ([], {"url": "ftp://127.0.0.1"}, "not a server's URL"),

@@ -42,7 +42,7 @@ def _threshold(meaning: str, most: float | None = None) -> Any:
 
 def loadtest(
     url: Annotated[str, typer.Argument(help="The server, such as http://127.0.0.1:8000.")],
-    model: Annotated[str, typer.Option(metavar="NAME", help="The model to call.")],
+    model: Annotated[str | None, _option("The model to call, if the server has several.", metavar="NAME")] = None,
     api_key: Annotated[str | None, typer.Option(envvar="RNNSERVE_API_KEY", help="The server's API key.")] = None,
     concurrency: Annotated[
         int | None, _load("Closed loop: requests in flight. Default: 8, or up to 256 in a sweep.", 1, 50_000)
@@ -101,7 +101,7 @@ def loadtest(
         work = workload.generate(info, stream, length, sequences or 1, str(output_steps or "all"))
     connections = (max_connections or 512) if rate else (concurrency or (256 if sweep else 8))
     top = Load(connections, rate, warmup, duration)
-    title = f"{model}: {work.description}"
+    title = f"{target.model}: {work.description}"
     print(f"{title}, to {target.url}", file=sys.stderr)
 
     runs = []
@@ -121,7 +121,7 @@ def loadtest(
     if as_json:
         results = {
             "url": target.url,
-            "model": model,
+            "model": target.model,
             "workload": work.description,
             "runs": [asdict(run) for run in runs],
             "knee": knee and asdict(knee),

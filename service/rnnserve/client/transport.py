@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
 from typing import Any, Generic, TypeVar
 from urllib.parse import quote
 
@@ -98,9 +99,8 @@ class Attempts(Generic[T]):
         timeout = http.timeout
         if call.timeout_ms is not None and timeout.read is not None and call.timeout_ms / 1000 >= timeout.read:
             timeout = _timeout(call.timeout_ms / 1000 + _CONNECT_SECONDS)
-        self.request = http.build_request(
-            call.method, call.path, content=call.body, headers=call.headers, timeout=timeout
-        )
+        url = _url_of(http.base_url, call.path)
+        self.request = http.build_request(call.method, url, content=call.body, headers=call.headers, timeout=timeout)
 
     def read(self, response: httpx.Response) -> T:
         try:
@@ -145,6 +145,12 @@ class Attempts(Generic[T]):
             message = f"the certificate of {self._origin} is not trusted: {cause.verify_message}"
             return Error(f"{message}; pass the authority that signed it as `ca`", code="untrusted_certificate")
         return UnavailableError(f"no reply from {self._origin}: {str(failure) or type(failure).__name__}")
+
+
+@lru_cache(1024)
+def _url_of(base: httpx.URL, path: str) -> httpx.URL:
+    """httpx would join and parse these again for each request, which is a tenth of a small one's time."""
+    return base.copy_with(raw_path=base.raw_path.rstrip(b"/") + path.encode())
 
 
 def _timeout(seconds: float | None) -> httpx.Timeout:

@@ -1,7 +1,7 @@
 """The server under test, and what it says about itself."""
 
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -42,18 +42,14 @@ class Target:
         return _tls_context(self.url.startswith("https:"))
 
     def describe(self) -> dict[str, Any]:
-        try:
-            response = self._get(self.model_url, max(self.timeout, 5))
-        except httpx.HTTPError as error:
-            raise UnavailableError(f"cannot reach {self.url}: {explain(error)}") from None
-        if response.status_code == 401:
-            raise Error(f"{self.url} needs the right API key; give --api-key or set RNNSERVE_API_KEY")
-        if response.status_code != 200:
-            raise Error(f"{self.model_url}: {read_failure(response)[1]}")
-        info = _json_object(response)
-        if not info.keys() >= _SHAPE_KEYS:
-            raise Error(f"{self.model_url} does not describe a model; is this an rnnserve server?")
-        return info
+        return self._read(self.model_url, _SHAPE_KEYS)
+
+    def with_only_model(self) -> "Target":
+        """For the server's one model."""
+        names = [each["name"] for each in self._read(f"{self.url}/v1/models", {"models"})["models"]]
+        if len(names) != 1:
+            raise InputError(f"give --model; {self.url} serves: {', '.join(names[:20]) or 'no model'}")
+        return replace(self, model=names[0])
 
     def count_batches(self) -> BatchCount | None:
         """None if /metrics cannot be read."""
@@ -70,11 +66,25 @@ class Target:
             return None
         return BatchCount(values.get("process_start_time_seconds"), batches, sequences)
 
+    def _read(self, url: str, keys: set[str]) -> dict[str, Any]:
+        try:
+            response = self._get(url, max(self.timeout, 5))
+        except httpx.HTTPError as error:
+            raise UnavailableError(f"cannot reach {self.url}: {explain(error)}") from None
+        if response.status_code == 401:
+            raise Error(f"{self.url} needs the right API key; give --api-key or set RNNSERVE_API_KEY")
+        if response.status_code != 200:
+            raise Error(f"{url}: {read_failure(response)[1]}")
+        found = _json_object(response)
+        if not found.keys() >= keys:
+            raise Error(f"{url} does not describe a model; is this an rnnserve server?")
+        return found
+
     def _get(self, url: str, timeout: float) -> httpx.Response:
         return httpx.get(url, headers=self.headers, timeout=timeout, verify=self.tls, trust_env=False)
 
 
-def read_target(url: str, model: str, timeout: float, api_key: str | None) -> Target:
+def read_target(url: str, model: str | None, timeout: float, api_key: str | None) -> Target:
     try:
         parsed = httpx.URL(url if "://" in url else f"http://{url}")
     except httpx.InvalidURL as error:
@@ -86,7 +96,8 @@ def read_target(url: str, model: str, timeout: float, api_key: str | None) -> Ta
     api_key = api_key and api_key.strip()
     if api_key and not (api_key.isascii() and api_key.isprintable()):
         raise InputError("the API key must be one line of printable ASCII")
-    return Target(str(parsed.copy_with(fragment=None)).rstrip("/"), model, timeout, api_key)
+    target = Target(str(parsed.copy_with(fragment=None)).rstrip("/"), model or "", timeout, api_key)
+    return target if model else target.with_only_model()
 
 
 def mean_batch_size(before: BatchCount | None, after: BatchCount | None) -> float | None:
