@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "json/known_head.h"
+#include "known_head.h"
 #include "python.h"
 
 namespace rnnserve {
@@ -28,9 +28,9 @@ int64_t first_non_finite(nb::handle array) {
 }
 
 // As _native.pyi describes it.
-nb::object counted_body(const nb::bytes& message, const nb::bytes& before, const nb::bytes& after) {
+nb::object counted_bytes(const nb::bytes& message, const nb::bytes& before, const nb::bytes& after) {
   const auto text = [](const nb::bytes& bytes) { return std::string_view(bytes.c_str(), bytes.size()); };
-  const std::optional<std::string_view> body = json::counted_body(text(message), text(before), text(after));
+  const std::optional<std::string_view> body = counted_body(text(message), text(before), text(after));
   return body ? nb::object(nb::bytes(body->data(), body->size())) : nb::none();
 }
 
@@ -40,7 +40,7 @@ nb::object counted_body(const nb::bytes& message, const nb::bytes& before, const
 NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // models often live until the interpreter exits
   module.def("first_non_finite", rnnserve::first_non_finite);
-  module.def("counted_body", rnnserve::counted_body);
+  module.def("counted_body", rnnserve::counted_bytes);
   rnnserve::bind_cpu(module);
   rnnserve::bind_json(module);
 }

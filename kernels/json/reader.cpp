@@ -154,7 +154,7 @@ class Reader {
     skip_space();
     const char* const start = at_;
     const ArraySpec* const spec = next() == 'n' ? nullptr : spec_here();
-    if (spec && spec->holds == Holds::nothing) {
+    if (spec && spec->holds == Holds::skipped) {
       skip_value(path_.size());
       envelope += "null";
     } else if (spec && spec->holds != Holds::counter) {

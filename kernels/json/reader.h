@@ -14,7 +14,7 @@ enum class Holds : int {
   floats,
   doubles,
   counter,  // it stays in the envelope, but is no part of the form if it is a whole number from 1 to 15 digits
-  nothing,  // that is wanted: it becomes null
+  skipped,  // anything; it becomes null
 };
 
 struct ArraySpec {

@@ -5,6 +5,7 @@ import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
+from contextvars import ContextVar
 from pathlib import Path
 
 import httpx
@@ -179,3 +180,25 @@ def test_an_app_that_had_no_lifespan_frees_its_models(zoo):
     service = weakref.ref(app.state.rnnserve.gateway.service)
     del app
     wait_for(lambda: (gc.collect(), service())[1] is None, 10)
+
+
+def test_a_callers_leaving_is_watched_in_its_own_requests_context(zoo, monkeypatch):
+    monkeypatch.setattr("rnnserve.api.transport.watching._WATCH_SECONDS", 0)
+    app, current, seen = create(zoo), ContextVar("request"), []
+
+    async def traced(scope, receive, send):
+        current.set(own := object())
+
+        async def traced_receive():
+            seen.append(current.get(None) is own)
+            return await receive()
+
+        await app(scope, traced_receive, send)
+
+    async def call():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(traced), base_url="http://app") as http:
+            body = {"sequences": [STEPS * 20_000]}
+            await asyncio.gather(*(http.post("/v1/models/gru/infer", json=body) for _ in range(3)))
+
+    asyncio.run(call())
+    assert len(seen) > 6 and all(seen)

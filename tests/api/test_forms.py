@@ -71,7 +71,7 @@ def test_python_checks_a_form_only_twice_and_keeps_only_so_many(tmp_path, monkey
         monkeypatch.setattr(
             codec, "_check", lambda *each, check=codec._check: (checks.update([type(each[0])]), check(*each))[1]
         )
-    monkeypatch.setattr(plans, "_MAX_FORMS", 3)
+    monkeypatch.setattr(plans, "_MAX_FORMS", 2)
     tutorials.install(name, tmp_path)
     with TestClient(rnnserve.create_app(tmp_path, device="cpu")) as http:
         info, metadata = (ok(http.get(f"/{version}/models/{name}")) for version in ("v1", "v2"))

@@ -227,3 +227,9 @@ def test_rnnserve_run(models, tmp_path):
     (tmp_path / "in.json").write_text(json.dumps({"sequences": PROMPTS[:1], "generate": {"steps": 5}}))
     printed = run_cli("run", models[0] / "text", tmp_path / "in.json").stdout
     assert json.loads(printed)["generated"] == [looped(models[1]["text"], PROMPTS[0], 5)]
+
+
+def test_a_sequence_that_generates_is_counted_once(server):
+    before = metric(server, "sequences_total")
+    reply = server.http.post("/v1/models/text/infer", json={"sequences": PROMPTS, "generate": {"steps": 5}})
+    assert reply.status_code == 200 and metric(server, "sequences_total") - before == len(PROMPTS)

@@ -3,11 +3,12 @@
 
 #include <cassert>
 
-#include "../../kernels/json/known_head.h"
+#include "../../kernels/known_head.h"
 #include "../../kernels/json/parse_number.h"
 #include "../../kernels/json/plans.h"
 #include "../../kernels/json/reader.h"
 
+using namespace rnnserve;
 using namespace rnnserve::json;
 
 static bool same_bits(float a, float b) { return std::memcmp(&a, &b, sizeof a) == 0; }
@@ -69,7 +70,9 @@ static void check_reply_plan(FuzzedDataProvider& given) {
   try {
     const ReplyPlan plan(fields);
     std::vector<float> outputs(plan.needs[0]), states(plan.needs[1]);
-    given.ConsumeData(outputs.data(), 4 * outputs.size()), given.ConsumeData(states.data(), 4 * states.size());
+    for (std::vector<float>* values : {&outputs, &states}) {
+      for (float& value : *values) given.ConsumeData(&value, sizeof value);
+    }
     const std::vector<int64_t> positions(plan.needs[2], given.ConsumeIntegral<int64_t>());
     std::vector<char> reply(plan.bound);
     plan.write(reply.data(), {outputs.data(), states.data(), positions.data()});
@@ -104,7 +107,7 @@ extern "C" int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) {
       {{"timespans"}, 2, 0, Holds::floats, true},
       {{"initial_states", "*", "hidden"}, 2, 0, Holds::floats, false},
       {{"initial_states", "*", "position"}, 0, 0, Holds::counter, false},
-      {{"extra_inputs"}, 0, 0, Holds::nothing, false},
+      {{"extra_inputs"}, 0, 0, Holds::skipped, false},
       {{"inputs", "*", "data"}, 0, 0, Holds::floats, false},
   };
   const std::string_view text(reinterpret_cast<const char*>(data), size);

@@ -1,9 +1,12 @@
 """The batcher over the real CPU backend, which a gate can hold so that the order of events is certain."""
 
 import asyncio
+import gc
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -236,3 +239,40 @@ def test_default_limits_follow_a_gpus_speed_and_stated_ones_stay(rng):
     assert sized.max_queued_work == pytest.approx(100 * usual.max_queued_work)
     assert 32 * sized.batch_work == pytest.approx(100 * usual.batch_work)
     assert sized_for(usual, signature, None) == usual
+
+
+def test_batches_that_run_on_the_event_loop_still_refuse_early_and_drop_what_has_expired(monkeypatch):
+    monkeypatch.setattr(batcher_module, "usable_cores", lambda: 1)
+
+    async def run():
+        rig = Rig(executor=object())  # which nothing can be run on
+        rig.cpu.advance = lambda *work, advance=rig.cpu.advance: (time.sleep(0.01), advance(*work))[1]
+        ahead = [rig.send(12) for _ in range(800)]  # a second's work
+        late = rig.send(12, timeout_ms=200)
+        await ahead[200]
+        with pytest.raises(Error, match="the queue ahead would take"):
+            await rig.send(12, timeout_ms=20)
+        with pytest.raises(Error, match="not finished within"):
+            await late
+        assert not ahead[-20].done()
+        await asyncio.gather(*ahead)
+
+    asyncio.run(run())
+
+
+@scenario
+async def test_a_failed_request_is_freed_with_no_collection():
+    rig = Rig([linear(np.random.default_rng(0), 1, 4)])
+    batch, carry = random_work(rig.rng, rig.graph, [3])
+    batch.steps[1], steps = np.inf, weakref.ref(batch.steps)
+    caller, request = Caller(rig.budget), Request.of(rig.graph.signature, batch, carry)
+    caller.received_at = time.monotonic()
+    gc.disable()
+    try:
+        with suppress(Error):
+            await rig.batcher.submit(request, caller)
+        del batch, request
+        await asyncio.sleep(0.05)  # for the thread to let go of it
+        assert steps() is None
+    finally:
+        gc.enable()

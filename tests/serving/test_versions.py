@@ -17,7 +17,7 @@ from tests.formats.onnx.graphs import Graph, run_onnxruntime, save
 from tests.support.chains import assert_close, recurrent
 from tests.support.manifests import save_example, save_manifest, save_weights
 from tests.support.server import assert_refused, metric, serve, wait_for
-from tests.support.streams import ok, send
+from tests.support.streams import OVERFLOWING, ok, save_model, send
 from tests.support.zoo import save_gru
 
 STEPS = [[0.1, 0.2, 0.3], [0.4, 0.5, 0.6]]
@@ -95,6 +95,17 @@ def test_the_version_is_read_from_the_state_however_that_is_spelled(rig):
     tensor = {"name": "input", "datatype": "FP32", "shape": [1, 2, 3], "data": [STEPS]}
     decoy = {"inputs": [tensor | {"parameters": {"note": {"fingerprint": references[2].fingerprint}}}]}
     assert ok(server.http.post("/v2/models/gru/infer", json=decoy))["model_version"] == "10"
+    ignored = {"inputs": [tensor], "parameters": {"fingerprint": references[2].fingerprint, "note": float("nan")}}
+    assert ok(server.http.post("/v2/models/gru/infer", content=json.dumps(ignored)))["model_version"] == "2"
+
+
+def test_a_message_with_its_own_state_is_not_blamed_on_the_connections(tmp_path):
+    for number in (1, 2):
+        save_model(tmp_path / "net" / str(number), seed=number - 1)
+    with serve(tmp_path) as server, connect(f"ws://127.0.0.1:{server.port}/v1/models/net/stream", proxy=None) as socket:
+        (state,) = ok(server.http.post("/v1/models/net/versions/1/infer", json=BODY))["final_states"]
+        socket.send(json.dumps({"steps": OVERFLOWING, "state": state}))
+        assert json.loads(socket.recv())["code"] == "non_finite_output"
 
 
 def test_versions_come_and_go_under_load_with_no_wrong_answer(tmp_path):

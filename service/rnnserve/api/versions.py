@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-import orjson
+from pydantic_core import from_json
 
 from rnnserve.api.codec.body import ArrayField, BodyReader, Holds
 from rnnserve.api.codec.schemas import Body
@@ -22,12 +22,12 @@ async def outline(exchange: Exchange, text: bytes | memoryview) -> dict[str, Any
     """The body less its arrays, whose widths may differ by version. Nothing in it has been checked."""
     reader = _reader(exchange.service.settings.max_sequences)
     try:
-        found = orjson.loads((await exchange.service.sized(len(text), reader.split, text))[2])
+        found = from_json((await exchange.service.sized(len(text), reader.split, text))[2])
     except InputError as error:
         if error.code == "malformed":  # or a version that it was not meant for might blame its widths
             raise
         return {}
-    except orjson.JSONDecodeError:
+    except ValueError:
         return {}
     return found if isinstance(found, dict) else {}
 
@@ -40,4 +40,4 @@ def fingerprints(states: object) -> set[str]:
 
 @lru_cache(4)
 def _reader(max_sequences: int) -> BodyReader[Body]:
-    return BodyReader(Body, [ArrayField(path, holds=Holds.NOTHING) for path in _ARRAYS], max_sequences)
+    return BodyReader(Body, [ArrayField(path, holds=Holds.SKIPPED) for path in _ARRAYS], max_sequences)

@@ -116,20 +116,21 @@ class Batcher:
         return loop
 
     def _step(self, loop: asyncio.AbstractEventLoop) -> None:
-        jobs = self._next_jobs()
+        jobs, started = self._next_jobs(), monotonic()
         # A generating row goes round many times, and each costs as much in Python as a tiny batch does.
         if jobs and (sum([job.piece.form.steps for job in jobs]) > self._inline_steps or type(jobs[-1]) is FeedingJob):
             self._running = jobs
             running = loop.run_in_executor(self._executor, self._execution.run, jobs)
-            running.add_done_callback(partial(self._on_executed, loop, monotonic()))
-            self._sweeper = self._sweeper or loop.call_later(_SWEEP_SECONDS, self._sweep)
+            running.add_done_callback(partial(self._on_executed, loop, started))
         else:
             if jobs:
-                self._deliver(jobs, self._execution.run(jobs))
+                self._deliver(jobs, self._execution.run(jobs), started)
             if self._scheduler.count:
                 loop.call_soon(self._step, loop)
             else:
                 self._loop = None
+        if self._loop and not self._sweeper:
+            self._sweeper = loop.call_later(_SWEEP_SECONDS, self._sweep)
         self._wake()  # last, so that a thread runs the next batch while these replies are written
 
     def _next_jobs(self) -> list[Job]:
@@ -152,15 +153,11 @@ class Batcher:
         self, loop: asyncio.AbstractEventLoop, started: float, running: "asyncio.Future[Outcome | Exception]"
     ) -> None:
         jobs, self._running, self._execution.abandoned[0] = self._running, [], False
-        if running.cancelled():
-            return
-        if isinstance(outcome := running.result(), Outcome):
-            overhead = len(outcome.carry.positions) * self._signature.overhead_steps
-            self._admission.observe(outcome.steps + overhead, monotonic() - started)
-        self._deliver(jobs, outcome)
-        self._step(loop)
+        if not running.cancelled():
+            self._deliver(jobs, running.result(), started)
+            self._step(loop)
 
-    def _deliver(self, jobs: list[Job], outcome: Outcome | Exception) -> None:
+    def _deliver(self, jobs: list[Job], outcome: Outcome | Exception, started: float) -> None:
         if isinstance(outcome, Error) and len(jobs) > 1:
             self._retry_alone += jobs
             return
@@ -177,11 +174,12 @@ class Batcher:
             if (finite and type(job) is Job) or self._take_piece(job, finite):
                 finished.append(job)
         self._end(finished, None)
+        self._admission.observe(steps + row * self._signature.overhead_steps, monotonic() - started)
         traffic = self._traffic
         traffic.batch_sequences.observe(row)
         traffic.batches += 1
         traffic.steps += steps
-        traffic.sequences += sum([len(job.request.positions) for job in finished])
+        traffic.sequences += sum([len(job.request.positions) for job in finished if type(job) is not FeedingJob])
 
     def _take_piece(self, job: Job, finite: bool) -> bool:
         """Returns whether it was the job's last. A job whose own rows overflowed ends with that error."""
@@ -197,7 +195,7 @@ class Batcher:
         return job.steps_left == 0
 
     def _sweep(self) -> None:
-        """Answers those whose time runs out while a batch holds the worker, and stops a batch that nobody wants."""
+        """Answers those whose time runs out while others are served, and stops a batch that nobody wants."""
         now = monotonic()
         self._wanted(list(self._scheduler), now)
         if self._running and all(job.ended for job in self._running):

@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable
 from typing import Protocol, TypeVar
 
+from rnnserve.errors import InputError
 from rnnserve.serving.generating import generate
 from rnnserve.serving.limits import Caller
 from rnnserve.serving.registry import Served
@@ -36,11 +37,17 @@ async def infer(
     codec: Codec[Asker, Reply],
     caller: Asker,
     run: Callable[[Served, Request, Asker], Awaitable[Answer]] = run_alone,
+    check_weights: Callable[[Served, Asker], Awaitable[None]] | None = None,
 ) -> Reply:
-    """A stream has a `run` of its own. What is held of the budget is the caller's to release."""
-    request = codec.read(caller)
-    if not isinstance(request, Request):
-        request = await request
+    """A stream gives the last two. What is held of the budget is the caller's to release."""
+    try:
+        request = codec.read(caller)
+        if not isinstance(request, Request):
+            request = await request
+    except InputError as error:
+        if check_weights and error.step is not None:  # the steps may have been right for the stream's old weights
+            await check_weights(served, caller)
+        raise
     size = request.form.size
     caller.hold(size)
     answer = await run(served, request, caller)

@@ -48,7 +48,7 @@ class Job(Answer):
         self.queued_at = now  # None once it has started
         self.deadline = deadline
         self.charge = charge  # its share of the queue's bound
-        self.steps = self.steps_left = request.form.steps
+        self.steps = self.steps_left = request.form.steps  # with each row's overhead
         self.ended = False  # it has left the queue
         self.suspect = False  # it shared a batch in which something overflowed
         self.future: Future[None] | None = None  # only if a task awaits it
@@ -59,9 +59,12 @@ class Job(Answer):
         else:
             self.future = self._loop.create_future()
             yield from self.future
-        if self.error is not None:
+        if self.error is None:
+            return self
+        try:
             raise self.error
-        return self
+        finally:
+            self.error = None  # its traceback holds this job, and the cycle would keep the batch's arrays
 
     def receive(self) -> None:
         """Takes the answer to its piece."""

@@ -16,7 +16,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Form:
-    """All of a request but its numbers. Requests may share one, so it never changes once a request is made of it."""
+    """All of a request but its numbers. Requests may share one."""
 
     __slots__ = ("keep", "lengths", "options", "outputs", "reply_plan", "signature", "size", "steps", "timeout_ms")
 
@@ -28,8 +28,8 @@ class Form:
         self.outputs = sum(batch.keep)
         self.timeout_ms = timeout_ms
         self.size = size  # about how many bytes serving it takes
-        self.options = options  # these two are its codec's
-        self.reply_plan: Any = None
+        self.options = options  # for its codec
+        self.reply_plan: Any = None  # likewise; set when the form is first shared
 
 
 class Request:
@@ -95,7 +95,7 @@ def join(signature: Signature, requests: list[Request]) -> tuple[Batch, Carry]:
         keep += request.form.keep
         positions += request.positions
     values = b"".join([request.steps for request in requests])
-    steps: Array = np.ndarray((sum(lengths), signature.input_columns), _FLOAT32, values)
+    steps = np.frombuffer(values, _FLOAT32).reshape(sum(lengths), signature.input_columns)
     timespans = None
     if signature.accepts_timespans and any(request.timespans is not None for request in requests):
         timespans = np.frombuffer(b"".join(map(_timespans, requests)), _FLOAT32)
@@ -116,5 +116,5 @@ def _timespans(request: Request) -> Floats:
 
 def _carry(signature: Signature, states: bytearray, positions: list[int]) -> Carry:
     count, size = len(positions), signature.accumulator_size
-    rows: Array = np.ndarray((count, signature.state_size), _FLOAT32, states)
+    rows = np.frombuffer(states, _FLOAT32).reshape(count, signature.state_size)  # which checks their size
     return Carry(rows, positions, np.zeros((count, size)) if size else None)

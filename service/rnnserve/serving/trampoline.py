@@ -5,7 +5,7 @@ it has no task to cancel, so it cannot use `asyncio.timeout`.
 """
 
 import logging
-from asyncio import Future, get_running_loop
+from asyncio import CancelledError, Future, get_running_loop
 from collections.abc import Coroutine, Generator
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ def resume(coroutine: Waiter, _: object = None) -> None:
     """Starts it, too. What it awaits is a future, or else takes it as its `waiter` and resumes it later."""
     try:
         awaited = coroutine.send(None)
-    except StopIteration:
+    except (StopIteration, CancelledError):  # the second, as the loop cancels its tasks and ends
         return
     except Exception:  # whoever ended its wait has others to resume
         logger.exception("a connection failed")
@@ -28,6 +28,7 @@ def resume(coroutine: Waiter, _: object = None) -> None:
     if awaited is None:  # asyncio.sleep(0)
         get_running_loop().call_soon(resume, coroutine)
     elif isinstance(awaited, Future):
+        awaited._asyncio_future_blocking = False  # as a task does, or nothing else could await it
         awaited.add_done_callback(partial(resume, coroutine))
     else:
         awaited.waiter = coroutine

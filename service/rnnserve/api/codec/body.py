@@ -30,7 +30,7 @@ class Holds(IntEnum):
     FLOATS = 0
     DOUBLES = 1  # for integers
     COUNTER = 2  # one integer. It stays in the envelope, but above 0 it is no part of the body's form
-    NOTHING = 3  # that is wanted: it becomes null
+    SKIPPED = 3  # anything; it becomes null
 
 
 class ArrayField(NamedTuple):

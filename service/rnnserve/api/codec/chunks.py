@@ -23,9 +23,11 @@ from rnnserve.serving.request import Answer, Form, Request
 Chunk = TypeVar("Chunk", bound=ChunkRequest | Frame)
 
 
-class ChunkOptions(NamedTuple):
+class Asked(NamedTuple):
+    """A form's options. Nothing reads the envelope's position, which is the first request's."""
+
     envelope: Any  # a ChunkRequest or a Frame
-    state: State | None = None
+    state: State | None = None  # a form that has one is never shared
 
 
 class _StreamCodec(JsonCodec[Chunk]):
@@ -49,18 +51,16 @@ class _StreamCodec(JsonCodec[Chunk]):
         )
         values = wire.read_steps(signature.inputs[0], steps, lengths)
         batch, _ = prepare(signature, values, lengths, None, timespans, envelope.output_steps, extra)
-        form = Form(signature, batch, envelope.timeout_ms, size, ChunkOptions(envelope, state))
+        form = Form(signature, batch, envelope.timeout_ms, size, Asked(envelope, state))
         return Request(form, batch.steps, batch.timespans, b"", [envelope.position or 0])
 
-    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
-        signature, envelope = self._signature, request.form.options.envelope
-        positions = wire.position_sources(request.positions, counters)
-        if positions is None or any(port.vocabulary_size and port.time is None for port in signature.inputs):
-            return None  # a lone token is in the envelope
+    def _sources(self, envelope: Chunk, arrays: list[Numbers], positions: list[int], counters: int) -> Sources | None:
+        signature, counted = self._signature, wire.position_sources(positions, counters)
+        has_lone_token = any(port.vocabulary_size and port.time is None for port in signature.inputs)  # in the envelope
+        if envelope.steps is None or counted is None or has_lone_token:
+            return None
         timespans = None if envelope.timespans is None else Source(arrays[envelope.timespans].offset)
-        return Sources(
-            wire.input_sources(signature, envelope.steps, envelope.extra_inputs, arrays), timespans, positions
-        )
+        return Sources(wire.input_sources(signature, envelope.steps, envelope.extra_inputs, arrays), timespans, counted)
 
     def _reply(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
         return self._chunk_fields(request, outputs, carry) | self._version
@@ -118,10 +118,9 @@ class FrameCodec(_StreamCodec[Frame]):
                 "position"
             )
         empty = Batch(np.empty((0, self._signature.input_columns), np.float32), [], [])
-        return Request(Form(self._signature, empty, options=ChunkOptions(envelope, state)), b"", None, b"", [])
+        return Request(Form(self._signature, empty, options=Asked(envelope, state)), b"", None, b"", [])
 
-    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
-        envelope, state = request.form.options
-        if envelope.steps is None or envelope.generate or state:
+    def _sources(self, envelope: Frame, arrays: list[Numbers], positions: list[int], counters: int) -> Sources | None:
+        if envelope.generate or envelope.state is not None:
             return None
-        return super()._sources(request, arrays, counters)
+        return super()._sources(envelope, arrays, positions, counters)

@@ -38,17 +38,19 @@ class JsonCodec(ABC, Generic[Envelope]):
             return request
         envelope, arrays, counters = self._reader.validate(data, text, layout)
         checked = self._check(envelope, arrays)
-        if self._plans.learn(key, data, checked, lambda: self._sources(checked, arrays, counters)):
+        if self._plans.learn(key, data, checked, lambda: self._sources(envelope, arrays, checked.positions, counters)):
             form = checked.form
             form.reply_plan = plan_reply(form, lambda *answer: json_parts(self._reply(checked, *answer)), binary=False)
         return checked
 
     @abstractmethod
     def _check(self, envelope: Envelope, arrays: list[Numbers]) -> Request:
-        """With the envelope as its form's options. Its positions and its arrays' places are this request's alone."""
+        """Its form's options are kept for later requests, so they must be small, and hold no numbers of this one."""
 
     @abstractmethod
-    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
+    def _sources(
+        self, envelope: Envelope, arrays: list[Numbers], positions: list[int], counters: int
+    ) -> Sources | None:
         """None if more than the request's numbers may differ in the next of its form."""
 
     @abstractmethod

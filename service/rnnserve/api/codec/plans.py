@@ -19,7 +19,8 @@ from rnnserve.serving.request import Form, Request
 from rnnserve.serving.service import INLINE_BYTES
 
 _MAX_FORMS = 512
-_MAX_VECTORS = 256  # inputs, outputs and state vectors, over a request's sequences: this bounds a plan's size
+# A plan's size follows its inputs, outputs and state vectors, over all its sequences: about 200 bytes for each.
+_MAX_VECTORS, _MAX_VECTORS_IN_ALL = 256, 8192
 _LARGEST = float(np.finfo(np.float32).max)
 _STEPS, _TIMESPANS, _STATES, _POSITIONS = range(4)  # as in kernels/json/plans.h, like Type and _Copy
 
@@ -62,7 +63,8 @@ class _Copy(NamedTuple):
 
 class Plans:
     def __init__(self) -> None:
-        self._known: dict[bytes, tuple[Form, RequestPlan] | None] = {}
+        self._known: dict[bytes, tuple[Form, RequestPlan] | None] = {}  # None has been seen once
+        self._vectors = 0
 
     def read(self, key: bytes, data: bytes) -> Request | None:
         """`key` stands for the form."""
@@ -74,11 +76,12 @@ class Plans:
         """From a request that was accepted. A plan costs several requests, so it is made when a form comes again."""
         form, signature = request.form, request.form.signature
         vectors = len(signature.inputs) + len(signature.outputs) + sum(map(len, signature.state_spans.values()))
-        if not key or form.size > INLINE_BYTES or len(form.lengths) * vectors > _MAX_VECTORS:
+        vectors *= len(form.lengths)
+        if not key or form.size > INLINE_BYTES or vectors > _MAX_VECTORS:
             return False
+        if len(self._known) > _MAX_FORMS or self._vectors > _MAX_VECTORS_IN_ALL:
+            self._known, self._vectors = {}, 0
         if key not in self._known:
-            if len(self._known) >= _MAX_FORMS:
-                self._known.clear()
             self._known[key] = None
             return False
         if (found := sources()) is None:
@@ -89,6 +92,7 @@ class Plans:
         if plan.fill(data) != (checked[0], checked[1] or None, checked[2], request.positions):
             return False  # as with a position too long to be a counter
         self._known[key] = form, plan
+        self._vectors += vectors
         return True
 
 

@@ -1,7 +1,7 @@
 """The JSON of `infer`. `rnnserve run` reads and writes it too, with no server."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rnnserve.api.codec import wire
 from rnnserve.api.codec.body import ArrayField, Holds, Numbers
@@ -20,6 +20,11 @@ from rnnserve.serving.registry import Served
 from rnnserve.serving.request import Request
 
 
+class Wanted(NamedTuple):
+    output_steps: str
+    return_states: bool
+
+
 class SequencesCodec(JsonCodec[InferRequest]):
     def __init__(self, served: Served) -> None:
         super().__init__(served, InferRequest, array_fields(served.signature), served.settings.max_sequences)
@@ -28,16 +33,18 @@ class SequencesCodec(JsonCodec[InferRequest]):
     def _check(self, envelope: InferRequest, arrays: list[Numbers]) -> Request:
         signature, settings, lengths = self._signature, self._settings, arrays[envelope.sequences].lengths
         size = check_size(settings, signature, lengths, envelope.output_steps, JSON_BYTES_PER_VALUE)
-        request = Request.of(signature, *to_work(signature, envelope, arrays), envelope.timeout_ms, size, envelope)
+        wanted = Wanted(envelope.output_steps, envelope.return_states)
+        request = Request.of(signature, *to_work(signature, envelope, arrays), envelope.timeout_ms, size, wanted)
         if envelope.generate:
             add_generation(request, settings, envelope.generate, envelope.initial_states, JSON_BYTES_PER_VALUE)
         return request
 
-    def _sources(self, request: Request, arrays: list[Numbers], counters: int) -> Sources | None:
-        envelope: InferRequest = request.form.options
+    def _sources(
+        self, envelope: InferRequest, arrays: list[Numbers], positions: list[int], counters: int
+    ) -> Sources | None:
         timespans = None if envelope.timespans is None else arrays[envelope.timespans]
-        positions = wire.position_sources(request.positions, counters)
-        if envelope.generate or (timespans and -1 in timespans.lengths) or positions is None:
+        counted = wire.position_sources(positions, counters)
+        if envelope.generate or (timespans and -1 in timespans.lengths) or counted is None:
             return None
         states = [
             (range(row, row + 1), part, Source(arrays[index].offset))
@@ -46,7 +53,7 @@ class SequencesCodec(JsonCodec[InferRequest]):
             if (index := getattr(state, part, None)) is not None
         ]
         inputs = wire.input_sources(self._signature, envelope.sequences, envelope.extra_inputs, arrays)
-        return Sources(inputs, Source(timespans.offset) if timespans else None, positions, states)
+        return Sources(inputs, Source(timespans.offset) if timespans else None, counted, states)
 
     def _reply(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
         options = request.form.options
@@ -80,14 +87,14 @@ def to_work(signature: Signature, envelope: InferRequest, arrays: list[Numbers])
 
 def reply_fields(
     signature: Signature,
-    envelope: InferRequest,
+    wanted: Wanted | InferRequest,
     batch: Batch,
     outputs: Array,
     carry: Carry,
     generation: Generation | None,
 ) -> dict[str, Any]:
-    first, others = split_outputs(signature, batch, outputs, envelope.output_steps)
-    has_states = envelope.return_states and not (generation and generation.options.window)
+    first, others = split_outputs(signature, batch, outputs, wanted.output_steps)
+    has_states = wanted.return_states and not (generation and generation.options.window)
     states = final_state_fields(signature, carry) if has_states else [None] * len(first)
     reply: dict[str, Any] = {"outputs": first, "final_states": states}
     if others:

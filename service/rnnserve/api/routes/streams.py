@@ -12,7 +12,7 @@ from rnnserve.api.codec.stream_schemas import ChunkReply, ChunkRequest, DeleteRe
 from rnnserve.api.exchange import Current, Exchange, Reply
 from rnnserve.api.routing import json_body, new_router
 from rnnserve.api.versions import fingerprints, outline
-from rnnserve.errors import InputError, NotFoundError
+from rnnserve.errors import NotFoundError
 from rnnserve.serving.infer import infer
 from rnnserve.serving.streams.rules import check_streamable
 
@@ -42,12 +42,8 @@ async def send_chunk(exchange: Current, name: str, id: str) -> Reply:
     if exchange.has_choice:
         served = service.registry.maker_of([await service.streams.fingerprint(name, id)], served)
     check_streamable(served.signature)
-    try:
-        return await infer(service, served, served.codec(ChunkCodec), exchange, partial(service.streams.advance, id))
-    except InputError as error:
-        if error.step is not None:  # the steps may have been right for the old weights
-            await service.streams.check_weights(served, id)
-        raise
+    advance, check_weights = partial(service.streams.advance, id), partial(service.streams.check_weights, id)
+    return await infer(service, served, served.codec(ChunkCodec), exchange, advance, check_weights)
 
 
 @router.get(_PATH, response_model=StateReply)

@@ -77,18 +77,17 @@ async def _answer(socket: Handshake) -> bytes:
             state = (await outline(socket, socket.body)).get("state")
             makers = fingerprints([state]) if isinstance(state, dict) else {socket.stream.entry.shape.fingerprint}
             served = service.registry.maker_of(makers, served)
-        try:
-            reply = bytes((await infer(service, served, served.codec(FrameCodec), socket, _run)).body)
-        except InputError as error:
-            if error.step is not None:  # the steps may have been right for the old weights
-                rules.check_weights(served.signature, socket.stream.entry)
-            raise
+        reply = bytes((await infer(service, served, served.codec(FrameCodec), socket, _run, _check_weights)).body)
     except Exception as error:
         failure = reportable(error, socket, "a WebSocket message")
         reply, code = error_body(failure), failure.code
     socket.body = b""
     service.metrics.count_request(socket.model, code, monotonic() - socket.received_at)
     return reply
+
+
+async def _check_weights(served: Served, socket: Handshake) -> None:
+    rules.check_weights(served.signature, socket.stream.entry)
 
 
 def _run(served: Served, request: Request, socket: Handshake) -> Awaitable[Answer]:

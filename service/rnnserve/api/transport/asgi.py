@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from contextvars import copy_context
 from time import monotonic
 from typing import Any, cast
 
@@ -78,7 +79,7 @@ class AsgiAdapter:
             except Error as error:
                 exchange.release()
                 exchange.refusal = error
-            exchange.received_at, watch.waiting[exchange] = monotonic(), receive
+            exchange.received_at, watch.waiting[exchange] = monotonic(), (receive, copy_context())
             try:
                 reply = await self.gateway.answer(exchange)
             finally:

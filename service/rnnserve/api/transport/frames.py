@@ -29,7 +29,7 @@ def whole_text(data: bytearray, limit: int) -> bytes | None:
     return text
 
 
-def least_size(frame: Frame) -> int:
+def shortest_encoding(frame: Frame) -> int:
     """The fewest bytes in which a client can have sent it."""
     size = len(frame.data)
     return size + (6 if size < 126 else 8 if size < 1 << 16 else 14)

@@ -1,6 +1,7 @@
 """Looks after the requests that an ASGI server has open. One timer serves them all, since each costs several µs."""
 
 import asyncio
+from contextvars import Context
 from time import monotonic
 
 from starlette.types import Receive
@@ -15,14 +16,14 @@ class Watch:
 
     def __init__(self, transfer_seconds: float) -> None:
         self._transfer_seconds = transfer_seconds
-        self.reading: dict[asyncio.Task[object] | None, float] = {}  # since when. One that it cancels is taken out
-        self.waiting: dict[Exchange, Receive] = {}  # until it has a watcher
+        self.reading: dict[asyncio.Task[object] | None, float] = {}  # when each began; it leaves once cancelled
+        self.waiting: dict[Exchange, tuple[Receive, Context]] = {}  # those that have no watcher yet
         self.watchers: dict[Exchange, asyncio.Task[None]] = {}
         self.loop: asyncio.AbstractEventLoop | None = None  # that its timer is on
 
     def start(self, loop: asyncio.AbstractEventLoop) -> None:
         self.loop = loop
-        loop.call_later(_WATCH_SECONDS, self._look, loop)
+        loop.call_later(_WATCH_SECONDS, self._look, loop, context=Context())  # no part of any one request
 
     def _look(self, loop: asyncio.AbstractEventLoop) -> None:
         now = monotonic()
@@ -33,7 +34,8 @@ class Watch:
             if task is not None:
                 task.cancel()
         for exchange in [each for each in self.waiting if now - each.received_at >= _WATCH_SECONDS]:
-            self.watchers[exchange] = loop.create_task(_watch(exchange, self.waiting.pop(exchange)))
+            receive, context = self.waiting.pop(exchange)
+            self.watchers[exchange] = loop.create_task(_watch(exchange, receive), context=context)
         if self.reading or self.waiting:
             self.start(loop)
         else:

@@ -21,7 +21,7 @@ from websockets.server import ServerProtocol
 
 from rnnserve.api.exchange import Exchange, Reply
 from rnnserve.api.routes.websocket import Handshake, binary_message, converse
-from rnnserve.api.transport.frames import frame_of, least_size, whole_text
+from rnnserve.api.transport.frames import frame_of, shortest_encoding, whole_text
 from rnnserve.api.transport.writing import write_large
 from rnnserve.errors import Error, InputError
 from rnnserve.serving.limits import Caller
@@ -54,7 +54,7 @@ class WebSocketConnection(asyncio.Protocol):
         self._parser = ServerProtocol(state=State.OPEN, max_size=self._settings.max_body_bytes)
         self._backlog = bytearray()
         self._frames: deque[Frame] = deque()
-        self._in_parser = 0  # bytes that it has had beyond its whole frames, or more: so 0 is between two frames
+        self._in_parser = 0  # at least the bytes of the frame that the parser has begun; 0 only between frames
         self._short_bytes = min(_FREE_BYTES, self._settings.max_body_bytes)
         self._fragments = bytearray()
         self._incoming = Caller(self._service.budget)  # holds the message that is arriving or being answered
@@ -190,7 +190,7 @@ class WebSocketConnection(asyncio.Protocol):
         del self._backlog[:_SLICE_BYTES]
         frames = cast(list[Frame], self._parser.events_received())
         self._frames += frames
-        self._in_parser += len(data) - sum(map(least_size, frames))
+        self._in_parser += len(data) - sum(map(shortest_encoding, frames))
         self._parser.data_to_send()  # its own pongs and closes would jump the queue of replies
 
     def _answer_pings(self) -> None:

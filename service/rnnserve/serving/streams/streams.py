@@ -66,7 +66,7 @@ class Streams:
         raw = await self.store.get(_key(model, stream_id), renew=False)
         return "" if raw is None else Entry.decode(raw).shape.fingerprint
 
-    async def check_weights(self, served: Served, stream_id: str) -> None:
+    async def check_weights(self, stream_id: str, served: Served, _: Caller) -> None:
         """Raises `model_changed` if the stream can be read, and other weights made its state."""
         with suppress(NotFoundError, UnavailableError):
             rules.check_weights(served.signature, Entry.decode(await self._find(served.name, stream_id, renew=False)))

@@ -1,12 +1,13 @@
 // Finds the body of an HTTP request whose head has been parsed before. See api/transport/heads.py.
 #pragma once
 
+#include <algorithm>
 #include <charconv>
 #include <cstdint>
 #include <optional>
 #include <string_view>
 
-namespace rnnserve::json {
+namespace rnnserve {
 
 // What is left of `message` after `before`, some digits and `after`, if it has just as many bytes as those digits say.
 inline std::optional<std::string_view> counted_body(std::string_view message, std::string_view before, std::string_view after) {
@@ -20,4 +21,4 @@ inline std::optional<std::string_view> counted_body(std::string_view message, st
   return message.substr(after.size());
 }
 
-}  // namespace rnnserve::json
+}  // namespace rnnserve
