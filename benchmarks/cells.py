@@ -55,7 +55,7 @@ def time_all(options: Options) -> Rows:
             example = torch.from_numpy(Shape(_HIDDEN, 2).inputs())
             return rnnserve.load(rnnserve.export(module, example, Path(folder, name)), "cpu", 1).run
 
-        for name, module in _cells(Shape(_HIDDEN, 1)).items():
+        for name, module in hand_written_cells(Shape(_HIDDEN, 1)).items():
             run, path = ours(module.eval(), name), Path(folder, "unrolled.onnx")
             for batch in options.batch:
                 progress(f"{name}, B = {batch}")
@@ -72,7 +72,7 @@ def time_all(options: Options) -> Rows:
     return rows
 
 
-def _cells(shape: Shape) -> dict[str, Any]:
+def hand_written_cells(shape: Shape) -> dict[str, Any]:
     import torch
 
     from tests.export import cells

@@ -17,6 +17,7 @@ PARTS = {
     "tests": ("checks", "tests"),
     "sanitizer": ("checks", "sanitizer"),
     "layers": ("layers", "measure"),
+    "cells": ("cells", "measure"),
     "calls": ("calls", "measure"),
     "http": ("http", "measure"),
 }

@@ -33,6 +33,13 @@ def make_layer(cell: str, inputs: int, hidden: int, folder: Path, depth: int = 1
     return layer.eval().requires_grad_(False).to(DEVICE)
 
 
+def like_a_layer(module: Any) -> Any:
+    """A batch-first module that returns only its outputs, made to be called as `nn.GRU` is."""
+    module.register_forward_pre_hook(lambda _, inputs: inputs[0].transpose(0, 1))
+    module.register_forward_hook(lambda _, __, outputs: (outputs.transpose(0, 1), None))
+    return module.requires_grad_(False).to(DEVICE)
+
+
 def expected_outputs(layer: Any, x: Array) -> NDArray[Any]:
     return _to_host(copy.deepcopy(layer).double()(_to_device(x).double())[0])
 

@@ -42,7 +42,7 @@ class IndRnn(nn.Module):
         self.input, self.u = nn.Linear(inputs, size), nn.Parameter(torch.rand(size) * 0.9)
 
     def forward(self, x):
-        h, steps = torch.zeros(len(x), len(self.u)), []
+        h, steps = torch.zeros(len(x), len(self.u), device=x.device), []
         for x_t in x.unbind(1):
             h = torch.relu(self.input(x_t) + self.u * h)
             steps.append(h)
