@@ -9,8 +9,8 @@ import uvloop
 
 from tests.soak.criteria import Criteria, cpu_seconds, memory_mib, scaled
 from tests.soak.traffic import Traffic, infer_request, is_right, random_steps
-from tests.support.chains import linear, recurrent, reference_model
-from tests.support.manifests import save_manifest, save_weights
+from tests.support.chains import linear, recurrent
+from tests.support.manifests import reference_for, save_manifest, save_weights
 from tests.support.server import metric, serve
 
 INPUTS, HIDDEN = 4, 512
@@ -64,7 +64,8 @@ def test_overload(tmp_path, rng, timeout_ms):
         latency_after = lone_latency_ms(server, patient)
         peak_after = peak_throughput(server, patient, scaled(10, 1))
 
-        expected = [reference_model([gru, head]).run([steps], output_steps="last") for steps in sequences]
+        reference = reference_for(tmp_path / "heavy", [gru, head])
+        expected = [reference.run([steps], output_steps="last") for steps in sequences]
         wrong = traffic.count(lambda reply: reply.status == 200 and not is_right(reply.body, expected[reply.request]))
         unclean = traffic.count(
             lambda reply: reply.status != 200 and (reply.status, reply.code, reply.has_retry_after) not in CLEAN

@@ -2,12 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rnnserve.model.signature import Signature
 from rnnserve.model.tensors import Array
+
+
+class Rows(Protocol):
+    """What it takes to tell whose a batch's outputs are."""
+
+    lengths: list[int]
+    keep: list[int]
 
 
 @dataclass(slots=True)

@@ -2,13 +2,13 @@
 
 from rnnserve._native import first_non_finite
 from rnnserve.errors import InputError
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Carry, Rows
 from rnnserve.model.request.prepare import locate
 from rnnserve.model.signature import Signature
 from rnnserve.model.tensors import Array
 
 
-def check_finite(signature: Signature, batch: Batch, outputs: Array, carry: Carry) -> None:
+def check_finite(signature: Signature, batch: Rows, outputs: Array, carry: Carry) -> None:
     index = first_non_finite(outputs)
     if index >= 0:
         row, column = divmod(index, signature.output_columns)

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Carry, Rows
 from rnnserve.model.generation.generation import Generation
 from rnnserve.model.signature import Port, Signature
 from rnnserve.model.state import State
@@ -52,7 +52,7 @@ class Result:
 
 
 def to_result(
-    signature: Signature, batch: Batch, outputs: Array, carry: Carry, output_steps: str, generation: Generation | None
+    signature: Signature, batch: Rows, outputs: Array, carry: Carry, output_steps: str, generation: Generation | None
 ) -> Result:
     first, others = split_outputs(signature, batch, outputs, output_steps)
     result = Result(first, lambda: [State(**fields) for fields in final_state_fields(signature, carry)], others)
@@ -78,7 +78,7 @@ def labels_of(signature: Signature, outputs: Outputs) -> Labels:
 
 
 def split_outputs(
-    signature: Signature, batch: Batch, outputs: Array, output_steps: str
+    signature: Signature, batch: Rows, outputs: Array, output_steps: str
 ) -> tuple[Outputs, dict[str, Outputs]]:
     """The first output, and the others."""
     ports = signature.outputs
@@ -88,7 +88,7 @@ def split_outputs(
     return first, {port.name: each for port, each in zip(ports[1:], others, strict=True)}
 
 
-def output_of(port: Port, batch: Batch, outputs: Array) -> tuple[list[int], Array]:
+def output_of(port: Port, batch: Rows, outputs: Array) -> tuple[list[int], Array]:
     """One output's steps for each sequence, and those steps end to end."""
     if port.size == outputs.shape[1]:
         return batch.keep, outputs

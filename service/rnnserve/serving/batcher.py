@@ -187,7 +187,7 @@ class Batcher:
         try:
             job.receive()
             if job.steps_left == 0 and job.suspect and type(job) is not FeedingJob:  # whose group has checked
-                check_finite(self._signature, job.request.batch(), *job.own(job.request.form))
+                check_finite(self._signature, job.request.form, *job.own(job.request.form))
         except InputError as error:
             self._end([job], error.with_traceback(None))
         if job.steps_left and type(job) is FeedingJob and not job.ended:

@@ -80,4 +80,4 @@ class _Arrays:
 
     def write(self, request: Request, answer: Answer) -> Result:
         form = request.form
-        return to_result(form.signature, request.batch(), *answer.own(form), form.options, request.generation)
+        return to_result(form.signature, request.form, *answer.own(form), form.options, request.generation)

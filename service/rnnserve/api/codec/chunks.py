@@ -67,7 +67,7 @@ class _StreamCodec(JsonCodec[Chunk]):
 
     def _chunk_fields(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
         signature = self._signature
-        first, others = split_outputs(signature, request.batch(), outputs, request.form.options.envelope.output_steps)
+        first, others = split_outputs(signature, request.form, outputs, request.form.options.envelope.output_steps)
         fields: dict[str, Any] = {"outputs": first[0], "position": carry.positions[0]}
         if signature.names.labels:
             fields["labels"] = labels_of(signature, first)[0]

@@ -74,15 +74,15 @@ class Plans:
 
     def learn(self, key: bytes, data: bytes, request: Request, sources: Callable[[], Sources | None]) -> bool:
         """From a request that was accepted. A plan costs several requests, so it is made when a form comes again."""
-        form, signature = request.form, request.form.signature
-        vectors = len(signature.inputs) + len(signature.outputs) + sum(map(len, signature.state_spans.values()))
-        vectors *= len(form.lengths)
-        if not key or form.size > INLINE_BYTES or vectors > _MAX_VECTORS:
-            return False
         if len(self._known) > _MAX_FORMS or self._vectors > _MAX_VECTORS_IN_ALL:
             self._known, self._vectors = {}, 0
         if key not in self._known:
             self._known[key] = None
+            return False
+        form, signature = request.form, request.form.signature
+        vectors = len(signature.inputs) + len(signature.outputs) + sum(map(len, signature.state_spans.values()))
+        vectors *= len(form.lengths)
+        if not key or form.size > INLINE_BYTES or vectors > _MAX_VECTORS:
             return False
         if (found := sources()) is None:
             return False

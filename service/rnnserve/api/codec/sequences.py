@@ -8,7 +8,7 @@ from rnnserve.api.codec.body import ArrayField, Holds, Numbers
 from rnnserve.api.codec.json_codec import JsonCodec
 from rnnserve.api.codec.plans import Source, Sources
 from rnnserve.api.codec.schemas import InferRequest
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Batch, Carry, Rows
 from rnnserve.model.generation.generation import Generation
 from rnnserve.model.request.prepare import expect_one_each, prepare
 from rnnserve.model.result import final_state_fields, labels_of, split_outputs
@@ -57,7 +57,7 @@ class SequencesCodec(JsonCodec[InferRequest]):
 
     def _reply(self, request: Request, outputs: Array, carry: Carry) -> dict[str, Any]:
         options = request.form.options
-        return self._names | reply_fields(self._signature, options, request.batch(), outputs, carry, request.generation)
+        return self._names | reply_fields(self._signature, options, request.form, outputs, carry, request.generation)
 
 
 def array_fields(signature: Signature) -> Sequence[ArrayField]:
@@ -88,12 +88,12 @@ def to_work(signature: Signature, envelope: InferRequest, arrays: list[Numbers])
 def reply_fields(
     signature: Signature,
     wanted: Wanted | InferRequest,
-    batch: Batch,
+    rows: Rows,
     outputs: Array,
     carry: Carry,
     generation: Generation | None,
 ) -> dict[str, Any]:
-    first, others = split_outputs(signature, batch, outputs, wanted.output_steps)
+    first, others = split_outputs(signature, rows, outputs, wanted.output_steps)
     has_states = wanted.return_states and not (generation and generation.options.window)
     states = final_state_fields(signature, carry) if has_states else [None] * len(first)
     reply: dict[str, Any] = {"outputs": first, "final_states": states}

@@ -82,7 +82,7 @@ class TensorCodec:
         return Request.of(self._signature, batch, carry, layout.timeout_ms, size, layout)
 
     def _reply(self, request: Request, outputs: Array, carry: Carry) -> Parts:
-        return reply_parts(self._signature, self._names, request.form.options, request.batch(), outputs, carry)
+        return reply_parts(self._signature, self._names, request.form.options, request.form, outputs, carry)
 
     def _plan_reply(self, request: Request) -> None:
         form, layout = request.form, request.form.options

@@ -10,7 +10,7 @@ from rnnserve.api.codec.body import write_json
 from rnnserve.api.codec.plans import Parts
 from rnnserve.api.oip.layout import Layout, malformed
 from rnnserve.errors import InputError
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Batch, Carry, Rows
 from rnnserve.model.request.prepare import NEEDS_EXTRA, JoinedVectors, Packed, prepare, read_state, why_position
 from rnnserve.model.request.sequences import checked_steps, naming
 from rnnserve.model.result import Labels, labels_of, output_of, split_outputs
@@ -62,7 +62,7 @@ def _packed(port: Port, padded: NDArray[Any], lengths: list[int], ragged: bool) 
 
 
 def reply_parts(
-    signature: Signature, names: dict[str, str], layout: Layout, batch: Batch, outputs: Array, carry: Carry
+    signature: Signature, names: dict[str, str], layout: Layout, batch: Rows, outputs: Array, carry: Carry
 ) -> Parts:
     """The JSON, and then the binary tensors."""
     tensors, blobs = [], []

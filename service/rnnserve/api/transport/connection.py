@@ -102,13 +102,17 @@ class Connection(asyncio.Protocol):
                 self._loop.call_later(_BRIEF_SECONDS, self._transport.abort)
 
     def data_received(self, data: bytes) -> None:
-        if self._receiving or self._exchanges or self._last_request:
-            self._parse(data)
-        elif not (self._known and self._take_known(self._known, data)):
-            self._parse(data)
-            self._learn_head(data)
-        if self._exchanges and not self._answering:  # only now, since the parser is not reentrant
+        is_idle = not (self._receiving or self._exchanges or self._last_request)
+        if is_idle and self._known and self._take_known(self._known, data):
             resume(self._answer_all())
+            return
+        self._parse(data)
+        if is_idle:
+            self._learn_head(data)
+        if self._exchanges and not self._answering:
+            # After this turn's other reads: taking turns with them, the long path runs a tenth slower.
+            self._answering = True
+            self._loop.call_soon(resume, self._answer_all())
 
     def _take_known(self, head: KnownHead, data: bytes) -> bool:
         """False leaves it to the parser, which says what is wrong if anything is."""
