@@ -94,7 +94,7 @@ def test_manifests_that_compute_different_things_differ(of):
 
 def test_stated_defaults_names_and_limits_do_not_count(of):
     stated = entry("gru", reset_after=True, reverse=False, bias=True, batch_first=True, name="h", **{"from": "a"})
-    top = 'name = "other"\nfeatures = ["w", "x", "y", "z"]\nhorizon = 2\nmax_steps = 9\noutputs = ["out"]'
+    top = 'name = "other"\nfeatures = ["w", "x", "y", "z"]\nwindow = 5\nhorizon = 2\nmax_steps = 9\noutputs = ["out"]'
     expected = of("gru:a", "leaky_relu")
     assert of(stated, entry("leaky_relu", alpha=0.01, input="h", name="out"), top=top) == expected
 

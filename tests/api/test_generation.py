@@ -169,6 +169,27 @@ def test_a_window_takes_no_state(run):
         run("text", [[1]], initial_states=run("text", [[1]]).final_states, generate={"steps": 1, "window": 1})
 
 
+@pytest.mark.parametrize(("asked", "window"), [({}, 2), ({"window": 4}, 4), ({"window": 0}, None)], ids=str)
+def test_the_models_window_is_the_default(run, models, asked, window):
+    result = run("windowed", SERIES, generate={"steps": 9, **asked})
+    for index, sequence in enumerate(SERIES):
+        assert_close(result.generated[index], looped(models[1]["windowed"], sequence, 9, window), 2e-5)
+    assert [state is None for state in result.final_states] == [window is not None] * 2
+
+
+def test_a_state_is_carried_on_though_the_model_has_a_window(run, server, models):
+    before, after, expected = SERIES[0][:3], SERIES[0][3:], looped(models[1]["windowed"], SERIES[0], 9)
+    assert np.abs(np.subtract(expected, looped(models[1]["windowed"], SERIES[0], 9, 2))).max() > 1e-2
+    states = run("windowed", [before]).final_states
+    assert_close(run("windowed", [after], initial_states=states, generate={"steps": 9}).generated[0], expected, 2e-5)
+    with open_websocket(f"ws://127.0.0.1:{server.port}/v1/models/windowed/stream", proxy=None) as stream:
+        stream.send(json.dumps({"steps": SERIES[0], "generate": {"steps": 9}}))
+        made = []
+        while len(made) < 9:
+            made += json.loads(stream.recv(30))["generated"]
+    assert_close(made, expected, 2e-5)
+
+
 def test_values_arrive_over_a_websocket_as_they_are_made(server, models):
     def generate(prompt, **options):
         stream.send(json.dumps({"steps": prompt, "generate": SAMPLED | options}))

@@ -41,9 +41,9 @@ def test_every_scaler_and_option(kind, on, folder, rng):
     scaler = type(kind)(**kind.get_params()).fit(rng.normal([5, -2, 0], [3, 0.5, 0], (50, WIDTH)))
     target = type(kind)(**kind.get_params()).fit(rng.normal([1, -3], [20, 4], (50, 2)))
     module = build(forecaster, gru=gru(), fc=head(outputs=6), finish=nn.Identity() if on == "native" else Atan())
-    model = rnnserve.load(rnnserve.export(module, floats(2, 9), folder, scaler, target, horizon=3), "cpu")
+    model = rnnserve.load(rnnserve.export(module, floats(2, 9), folder, scaler, target, window=9, horizon=3), "cpu")
     x = rng.normal([5, -2, 0], [9, 2, 1], (7, 23, WIDTH)).astype(np.float32)  # beyond the range that was fitted
-    assert runtime(model) == on
+    assert runtime(model) == on and model.info()["window"] == 9
     assert_matches(model.run(x).outputs, in_real_units(module, scaler, target, x))
 
 
@@ -136,6 +136,7 @@ def test_a_model_with_one_side_scaled_does_not_generate(side, on, table, folder)
         ({"scaler": StandardScaler().fit(np.eye(2))}, "`scaler` has 2 columns, and the module has 3"),
         ({"target_scaler": StandardScaler().fit(np.eye(3))}, "`target_scaler` has 3 columns"),
         ({"scaler": StandardScaler().fit([[0], [1]])}, "`scaler` has 1 column, and the module has 3"),
+        ({"window": 2.5}, "`window` is 2.5; expected a whole number from 1"),
         ({"horizon": 0}, "`horizon` is 0; expected a whole number from 1"),
     ],
 )

@@ -13,9 +13,9 @@ def save_generators(root):
     """Returns each model's reference, by name."""
     rng, references = np.random.default_rng(3), {}
 
-    def add(name, entries, graph, **modules):
+    def add(name, entries, graph, top="", **modules):
         save_weights(root / name / "net.safetensors", **modules)
-        save_manifest(root / name, *entries)
+        save_manifest(root / name, *entries, top=top)
         references[name] = reference_for(root / name, graph)
 
     table, lstm = 3 * rng.normal(size=(TOKENS, 4)).astype(np.float32), recurrent(rng, "lstm", 4, 24)
@@ -26,6 +26,7 @@ def save_generators(root):
     add("chances", [*entries, "softmax"], graph, **modules)  # its reference gives the logits
     gru, head = recurrent(rng, "gru", 2, 9), linear(rng, 9, 2)
     add("series", ["gru:a", "linear:fc"], [gru, head], a=gru, fc=head)
+    add("windowed", ["gru:a", "linear:fc"], [gru, head], "window = 2", a=gru, fc=head)
     add("wide", ["gru:a"], [gru], a=gru)
     both, head = recurrent(rng, "gru", 2, 4, BOTH), linear(rng, 8, 2)
     add("both-ways", ["gru:a", "mean", "linear:fc"], [both, pool("mean"), head], a=both, fc=head)

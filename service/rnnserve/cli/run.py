@@ -60,7 +60,10 @@ def run(
     ] = None,
     time_unit: Annotated[str | None, _table("a timespan of 1, such as days or 15min.", "UNIT")] = None,
     date_format: Annotated[str | None, _table("of the time column, such as %d/%m/%Y.", "FORMAT")] = None,
-    window: Annotated[int | None, _table("answer each row from its last N rows alone.", "N", min=1, max=2**31)] = None,
+    window: Annotated[
+        int | None,
+        _table("answer each row from its last N rows alone; 0 reads each sequence whole.", "N", min=0, max=2**31),
+    ] = None,
     fill: Annotated[str | None, _table("for blanks, and marks such as NA.", "forward|NUMBER")] = None,
     decimal: Annotated[str | None, _table("the decimal mark, where the numbers do not show it.", ".|,")] = None,
     encoding: Annotated[str | None, _table("if it is not UTF-8, such as cp1252.", "NAME")] = None,

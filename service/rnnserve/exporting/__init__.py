@@ -20,6 +20,7 @@ def export(
     labels: Iterable[object] | None = None,
     *,
     states: Mapping[str, int] | None = None,
+    window: int | None = None,
     horizon: int | None = None,
     float32_inputs: bool = False,
 ) -> Path:
@@ -27,23 +28,26 @@ def export(
 
     `example` is a batch-first tensor, or a tuple of `forward`'s arguments. `scaler` and `target_scaler` are the fitted
     scikit-learn scalers of the first input and the first output; requests are then in real units. `features` names that
-    input's columns, `targets` that output's, and `labels` its classes. `horizon` says that the output is that many
-    steps at once, as [horizon, targets]. `float32_inputs` says that float32 holds the inputs well enough, though a
-    column lies far from zero. `states` gives, for an argument of `forward` that is a state, the place of its next value
-    among the tensors that `forward` returns; it is needed only where `export` asks for it.
+    input's columns, `targets` that output's, and `labels` its classes. `window` is the number of steps that it was
+    trained on, which forecasts then use. `horizon` says that the output is that many steps at once, as
+    [horizon, targets]. `float32_inputs` says that float32 holds the inputs well enough, though a column lies far from
+    zero. `states` gives, for an argument of `forward` that is a state, the place of its next value among the tensors
+    that `forward` returns; it is needed only where `export` asks for it.
 
     The folder is compared with the module on other inputs first. Any failure is a LoadError, and writes nothing.
     """
     from rnnserve.exporting.exporter import Options, export_module
 
-    if horizon is not None and not (isinstance(horizon, Integral) and int(horizon) > 0):
-        raise LoadError(f"`horizon` is {horizon!r}; expected a whole number from 1")
+    for key, steps in (("window", window), ("horizon", horizon)):
+        if steps is not None and not (isinstance(steps, Integral) and int(steps) > 0):
+            raise LoadError(f"`{key}` is {steps!r}; expected a whole number from 1")
+    window, horizon = window and int(window), horizon and int(horizon)
     given = {"features": features, "targets": targets, "labels": labels}
     names = {
         key: [each] if isinstance(each, str) else list(map(str, each))
         for key, each in given.items()
         if each is not None
     }
-    options = Options(scaler, target_scaler, names, horizon and int(horizon), float32_inputs, dict(states or {}))
+    options = Options(scaler, target_scaler, names, window, horizon, float32_inputs, dict(states or {}))
     export_module(module, example, Path(folder).resolve(), options)
     return Path(folder)

@@ -48,6 +48,7 @@ class Options(NamedTuple):
     scaler: Any
     target_scaler: Any
     names: dict[str, list[str]]  # features, targets and labels, as far as they were given
+    window: int | None
     horizon: int | None
     float32_inputs: bool
     states: dict[str, int]
@@ -113,7 +114,8 @@ class _Exporter:
         for key, own, tensor in (("features", scaler, next(iter(sample.values()))), ("targets", target, output)):
             if own and own.names and (key == "targets" or len(own.names) == tensor.shape[2:].numel()):
                 self._stated[key] = own.names
-        self._stated |= names | ({"horizon": options.horizon} if options.horizon else {})
+        self._stated |= names
+        self._stated |= {key: each for key, each in (("window", options.window), ("horizon", options.horizon)) if each}
         self._rounded = {"float32_inputs": True} if options.float32_inputs else {}
 
     def write(self) -> list[str]:

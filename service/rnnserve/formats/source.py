@@ -43,6 +43,7 @@ class Built:
     notices: tuple[str, ...] = ()  # the numbers are the tool's, but may surprise
     graph: Graph | None = None  # of a file that describes itself; otherwise each layer reads the one before
     steps: int | None = None  # the only length for which that graph is known to be the model
+    usual_steps: int | None = None  # a length that the file states, and that does not bind it
     # For the fingerprint, which may not depend on `layers`.
     stored: object = None  # the tensors as the file has them, or their digest, and whatever else in it sets the numbers
     at_default: frozenset[str] = frozenset()  # the entry's settings that only repeat a default

@@ -30,6 +30,7 @@ class Model:
         self.graph, self.signature = graph, signature or graph.signature
         self.backend = backend
         self.sample: Sample | None = None  # for the page
+        self.example_steps: int | None = None  # of its example's longest sequence
 
     @property
     def fingerprint(self) -> str:
@@ -102,7 +103,7 @@ class Model:
             "fingerprint": signature.fingerprint,
             "assumptions": list(self.assumptions),
             **{key: list(names) for key, names in signature.names._asdict().items() if names},
-            **({"horizon": signature.horizon} if signature.horizon else {}),
+            **{key: steps for key, steps in (("window", signature.window), ("horizon", signature.horizon)) if steps},
         }
 
 

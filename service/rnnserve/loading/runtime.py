@@ -19,7 +19,7 @@ from rnnserve.loading.discovery.files import is_manifest
 from rnnserve.loading.discovery.folder import manifest_for
 from rnnserve.loading.fingerprint import fingerprint
 from rnnserve.loading.loader import Assembled, Opened, assemble, guesses, weights_context
-from rnnserve.loading.manifest.assemble import BuiltEntry, file_lengths
+from rnnserve.loading.manifest.assemble import BuiltEntry, file_lengths, usual_length
 from rnnserve.loading.manifest.scaling import scales_one_side
 from rnnserve.loading.model import Model
 from rnnserve.loading.onnxruntime import limits_of
@@ -54,7 +54,7 @@ def _as_layers(opened: Opened, device: str, threads: int | None) -> Loaded:
     graph, pieces = assembled.graph, assembled.pieces
     with error_context(opened.path):
         steps = None if opened.source.stated.get("any_length") else file_lengths(pieces)
-        facts = FileFacts(steps, scales_one_side(graph, pieces))
+        facts = FileFacts(steps, scales_one_side(graph, pieces), usual_length(pieces))
         signature = with_stated(graph.signature, opened.manifest, facts)
     opener = partial(open_backend, graph)
     model = Model(opened.name, graph, opener(device, threads), signature)
@@ -122,6 +122,7 @@ def _by_roles(opened: Opened, why: str, device: str, threads: int | None) -> Loa
         if why_alone:
             notices.insert(0, f"sequences run one at a time, since {why_alone}")
     carries_state = bool(roles.states) and roles.why_whole is None  # so it has said how to go on
+    usual = None if carries_state else roles.longest or source.exported.example_steps
     steps = None if carries_state or source.stated.get("any_length") else source.exported.example_steps
     with error_context(opened.path):
         if roles.longest and source.stated.get("any_length"):
@@ -141,7 +142,9 @@ def _by_roles(opened: Opened, why: str, device: str, threads: int | None) -> Loa
             opener = partial(open_backend, cell)
         else:
             opener = partial(open_onnxruntime, source.file.content + source.file.nan_check, roles, limits_of(manifest))
-        signature = with_stated(signature, manifest, FileFacts(range(steps, steps + 1) if steps else None))
+        signature = with_stated(
+            signature, manifest, FileFacts(range(steps, steps + 1) if steps else None, usual_steps=usual)
+        )
         model = Model(opened.name, cell or roles, opener(device, threads), signature)
     assumptions += [*source.exported.assumptions, *guesses(manifest)]
     return Loaded(model, opener, assumptions, notices, why_onnxruntime=None if cell else why)

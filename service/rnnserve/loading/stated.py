@@ -18,12 +18,18 @@ _ANY_LENGTH = (
 class FileFacts(NamedTuple):
     steps: range | None = None  # the lengths that give an ONNX file the one that it was exported for
     scales_one_side: bool = False
+    usual_steps: int | None = None  # the length that its file gives, even if it takes others
 
 
 def with_stated(signature: Signature, manifest: Manifest, facts: FileFacts) -> Signature:
     is_one_sided = facts.scales_one_side if manifest.same_units is None else not manifest.same_units
     signature = replace(
-        signature, names=_names(signature, manifest), horizon=manifest.horizon, same_units=not is_one_sided
+        signature,
+        names=_names(signature, manifest),
+        horizon=manifest.horizon,
+        window=manifest.window,
+        file_steps=manifest.fixed_steps or facts.usual_steps,
+        same_units=not is_one_sided,
     )
     if facts.steps:
         signature = _limited(signature, facts.steps, "the ONNX file", _ANY_LENGTH)
@@ -36,9 +42,16 @@ def with_stated(signature: Signature, manifest: Manifest, facts: FileFacts) -> S
         raise LoadError(
             f"no sequence fits: {low.layer} needs at least {low.steps} steps, and {high.layer} at most {high.steps}"
         )
+    if (window := manifest.window) and (limit := _broken_by(window, low, high)):
+        bound = "needs at least" if limit is low else "takes at most"
+        raise LoadError(f"`window` is {window}, and {limit.layer} {bound} {limit.steps} steps")
     if low and low.steps * signature.input_columns > _MOST_VALUES:
         raise LoadError(f"{low.layer} needs {low.steps} steps in each sequence, which is over 1 GiB; it may be damaged")
     return signature
+
+
+def _broken_by(steps: int, low: StepLimit | None, high: StepLimit | None) -> StepLimit | None:
+    return low if low and steps < low.steps else high if high and steps > high.steps else None
 
 
 def _limited(signature: Signature, steps: range, cause: str, advice: str = "") -> Signature:

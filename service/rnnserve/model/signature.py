@@ -68,6 +68,8 @@ class Signature:
     ending: Ending = None  # of the first output
     looks_ahead: bool = False  # the first output has steps, and each is made once the whole sequence has been read
     horizon: int | None = None  # the first output is that many steps at once
+    window: int | None = None  # the steps that it was trained on, if that is stated
+    file_steps: int | None = None  # the length that its file fixes, which is likely its window
     same_units: bool = True  # of the first input and the first output
     names: Names = Names()  # noqa: RUF009 (a tuple)
     # These follow from the model's files, so loading sets them.

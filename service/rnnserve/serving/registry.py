@@ -207,5 +207,5 @@ def _identity(model: Model) -> tuple[object, ...]:
     """With what a manifest may change without changing the fingerprint."""
     signature, place = model.signature, (model.device, type(model.backend))
     lengths = signature.shortest, signature.longest, signature.streamable
-    meaning = signature.names, signature.horizon, signature.same_units
+    meaning = signature.names, signature.window, signature.file_steps, signature.horizon, signature.same_units
     return signature.fingerprint, signature.inputs, signature.outputs, lengths, meaning, place

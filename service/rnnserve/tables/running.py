@@ -52,13 +52,46 @@ def run_steps(model: Model, steps: Steps, window: int | None, advance: Callable[
     # A pooled output beside each step is known only at the end.
     whole = signature.runs_whole or len({port.time for port in signature.outputs}) > 1
     whole |= bool(signature.shortest or signature.longest)  # so that its length is checked
-    for part in _slices(steps, size, size_of_states, whole):
+    last_rows = _last_rows(model, steps) if window is None else None
+    for part in _slices(steps, size, size_of_states, whole or bool(last_rows)):
+        if last_rows:
+            part = _Slice(part.starts + part.lengths - last_rows, np.full(len(part.starts), last_rows))
         (outputs, counts), end = runner.run(part, "all"), int(part.starts[-1] + part.lengths[-1])
         if answers_each_row(signature, None):
             yield Answers(rows := np.arange(part.starts[0], end), rows, outputs)
         elif part.ends:
             yield Answers(np.repeat(part.starts + part.lengths - 1, counts), _ranges(0 * counts, counts), outputs)
         advance(end)
+
+
+def _last_rows(model: Model, steps: Steps) -> int | None:
+    """How many of each sequence's rows a pooled model reads, if not all. More than it was trained on mislead it."""
+    signature, starts = model.signature, steps.order.starts
+    if (time := signature.outputs[0].time) is not None and time.stride:
+        return None
+    lengths = np.diff(starts, append=steps.count)
+
+    def subject(sequence: np.intp) -> str:
+        return f"the sequence from row {steps.order.row_of(int(starts[sequence]))} has {lengths[sequence]} rows"
+
+    if signature.window:
+        if lengths.min() < signature.window:
+            raise InputError(
+                f"{subject(lengths.argmin())}, and the model's window is {signature.window}; give it more rows, or "
+                "pass --window 0 to read each sequence whole"
+            )
+        return signature.window
+    known = signature.file_steps or model.example_steps
+    if known and lengths.max() > known and not signature.vocabulary_size:
+        source = "file is for" if signature.file_steps else "example has at most"
+        takes_all = not signature.longest or lengths.max() <= signature.longest.steps
+        raise InputError(
+            f"{subject(lengths.argmax())}, and the model's {source} {known}. If it was trained on N steps at a time, "
+            "put window = N in its manifest to read each sequence's last N rows, or pass --window N to answer every row"
+            + "; to read each sequence whole, pass --window 0"
+            * takes_all
+        )
+    return None
 
 
 def _run_windows(

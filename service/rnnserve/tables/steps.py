@@ -73,10 +73,7 @@ class Steps:
             self._refuse(found, "--fill forward has no earlier value for it")
 
     def read(self, start: int, stop: int) -> tuple[NDArray[Any], NDArray[np.float64] | None]:
-        """[N, I], and the time before each row if the model takes that. A sequence's first is 1.
-
-        Each call starts at a sequence's first row, or within or just after the rows of the call before.
-        """
+        """[N, I], and the time before each row if the model takes that. A sequence's first is 1."""
         first = max(0, start - 1)
         columns = [*self._features, *["coalesce(t - lag(t) OVER (), 0)::DOUBLE AS span"] * bool(self._unit)]
         found = self._database.sql(
@@ -97,6 +94,9 @@ class Steps:
         before, earlier = self._last_read
         if before <= first < before + len(earlier):
             values[0] = earlier[first - before]
+        elif np.isnan(values[0]).any():  # rows were skipped
+            latest = ", ".join(f"arg_max({name}, rowid) FILTER (NOT isnan({name}))" for name in self._features)
+            values[0] = self._row(f"SELECT {latest} FROM steps WHERE rowid <= {first}")
         sources = np.maximum.accumulate(np.where(np.isnan(values), 0, np.arange(len(values))[:, None]))
         self._last_read = first, np.take_along_axis(values, sources, 0)
         return self._last_read[1]

@@ -121,7 +121,7 @@ def test_any_value_anywhere_in_the_config(folder, name, seed):
     else:
         holder[key] = choices[rng.integers(len(choices))]
     with contextlib.suppress(LoadError):
-        assert convert(dataclasses.replace(archive, model=model)).signature.output_columns > 0
+        assert convert(dataclasses.replace(archive, model=model))[0].signature.output_columns > 0
 
 
 def test_a_file_that_hangs_the_hdf5_library(tmp_path):

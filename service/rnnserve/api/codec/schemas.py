@@ -146,6 +146,8 @@ class ModelInfo(Body):
     targets: list[str] | None = None
     labels: list[str] | None = None
     """The names of the first input's columns, and of the first output's columns or classes, if it has them."""
+    window: int | None = None
+    """The steps that it was trained on, if its manifest says so."""
     horizon: int | None = None
     """The steps that its output gives at once, if its manifest says so."""
     version: str | None = None

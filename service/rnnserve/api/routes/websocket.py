@@ -118,7 +118,7 @@ async def _generate(served: Served, request: Request, socket: Handshake, positio
     if frame.generate.window:
         raise InputError("a stream carries its state on, so it takes no generate.window; use the infer route")
     socket.stream.start(request, position, state)
-    socket.hold(add_generation(request, served.settings, frame.generate, None, JSON_BYTES_PER_VALUE))
+    socket.hold(add_generation(request, served.settings, frame.generate, [socket.stream.entry], JSON_BYTES_PER_VALUE))
     generation, made, sent = request.generation, asyncio.Event(), 0
     assert generation is not None
     task = asyncio.create_task(generate(served.batcher, request, socket, made.set))

@@ -23,13 +23,14 @@ from rnnserve.formats.keras.temporal import TEMPORAL_LAYERS, temporal_layer
 from rnnserve.formats.keras.tree import LayerTree, read_tree
 from rnnserve.formats.keras.weights import fill
 from rnnserve.model.graph import Graph
-from rnnserve.model.node import Value
+from rnnserve.model.node import Input, Value
 
 _BYTES_PER_FEATURE = 16  # the most that a layer with no stored tensors makes: a BatchNorm's four vectors
 _BYTES_PER_CALL = 2048  # nested models that are each called many times must not take for ever
 
 
-def convert(archive: Archive) -> Graph:
+def convert(archive: Archive) -> tuple[Graph, int | None]:
+    """The second is the length that its inputs state, unless that is only of a chunk of a longer sequence."""
     model = Config(archive.model)
     if model.kind not in MODELS or not model.is_built_in:
         raise LoadError(
@@ -43,9 +44,12 @@ def convert(archive: Archive) -> Graph:
         if not all(isinstance(x, KerasTensor) for x in results):
             raise CallError("gives booleans, which cannot be served")
         if tree.topology is None:
-            return finish(net, [(next(reversed(tree.inner), "output"), x) for x in results])
-        by_ref = dict(zip(map(id, flat(tree.topology.outputs)), results, strict=True))
-        return finish(net, [(name, by_ref[id(ref)]) for name, ref in named(tree.topology.outputs)])
+            outputs = [(next(reversed(tree.inner), "output"), x) for x in results]
+        else:
+            by_ref = dict(zip(map(id, flat(tree.topology.outputs)), results, strict=True))
+            outputs = [(name, by_ref[id(ref)]) for name, ref in named(tree.topology.outputs)]
+        takes_state = any(isinstance(each, Input) for *_, values in net.starts for each in values)
+        return finish(net, outputs), None if net.is_stateful or takes_state else next(iter(net.lengths.values()), None)
 
 
 @contextmanager

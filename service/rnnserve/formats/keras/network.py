@@ -66,6 +66,7 @@ class Network:
         self.version = archive.release
         self.label = ""  # of the layer that is being read
         self.lengths: dict[Value, int] = {}  # that the file states for its inputs
+        self.is_stateful = False
         self.single: set[Value] = set()  # inputs of one token for each sequence
         self.read: set[Value] = set()  # what a layer has taken, so that its axes are settled
         self.states: set[Value] = set()  # what return_state gives

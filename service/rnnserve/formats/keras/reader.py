@@ -44,7 +44,7 @@ class _Model(Source):
     def __init__(self, archive: Archive) -> None:
         self.tool = f"Keras {archive.version} model"
         self.companions = archive.companions
-        self._archive, self.graph = archive, convert(archive)
+        self._archive, (self.graph, self._steps) = archive, convert(archive)
 
     def describe(self) -> Built:
         archive, version = self._archive, self.stated.get("keras_version")
@@ -54,9 +54,9 @@ class _Model(Source):
                 raise LoadError(f"it says that Keras {archive.version} saved it; remove keras_version")
         elif version is None:
             assumptions += tuple(_mask_assumptions(archive, self.graph))
-        elif graph_digest(graph := convert(replace(archive, version=version))) != graph_digest(self.graph):
-            return Built.of(graph, assumptions, (_stored(archive), version))
-        return Built.of(self.graph, assumptions, _stored(archive))
+        elif graph_digest(graph := convert(replace(archive, version=version))[0]) != graph_digest(self.graph):
+            return replace(Built.of(graph, assumptions, (_stored(archive), version)), usual_steps=self._steps)
+        return replace(Built.of(self.graph, assumptions, _stored(archive)), usual_steps=self._steps)
 
 
 def _stored(archive: Archive) -> tuple[object, ...]:
@@ -80,7 +80,7 @@ def _mask_assumptions(archive: Archive, graph: Graph) -> Iterator[Assumption]:
     others = []
     for version in _OTHER_MASK_RULES if any(isinstance(layer, Mask) for layer in graph.layers) else ():
         with suppress(LoadError):
-            if graph_digest(convert(replace(archive, version=version))) != graph_digest(graph):
+            if graph_digest(convert(replace(archive, version=version))[0]) != graph_digest(graph):
                 others.append(version)
     if others:
         sentence = (

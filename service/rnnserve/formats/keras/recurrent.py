@@ -93,6 +93,7 @@ def recurrent_layer(
 ) -> list[KerasTensor]:
     """Its output, and then the states if it returns them."""
     x, first, is_reversed = net.steps(x), configs[0], x.reversed_by is not None
+    net.is_stateful |= any(config.layer.settings.get("stateful") for config in configs)
     if any(weights.layer.is_ncps for weights in first.cells):
         starts = _without_timespans(net, x, starts)
     zeroes = mask is not None and _zeroes_masked_steps(net, configs, bool(starts))

@@ -1,6 +1,7 @@
 """Puts a manifest's entries and a weights file's tensors together into one graph."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import takewhile
 from typing import Any, cast
@@ -271,16 +272,25 @@ def unused_tensors(source: Source, manifest: Manifest) -> tuple[str, ...]:
 
 def file_lengths(pieces: Sequence[BuiltEntry]) -> range | None:
     """The lengths of sequence that `before` turns into the only one that a file takes."""
-    built = next((piece.built for piece in pieces if piece.built.steps), None)
-    if built is None:
-        return None
-    assert built.steps is not None
+    steps = next((piece.built.steps for piece in pieces if piece.built.steps), None)
+    return None if steps is None else _lengths_giving(pieces, steps)
+
+
+def usual_length(pieces: Sequence[BuiltEntry]) -> int | None:
+    """The shortest that `before` turns into the length that a file states, whether or not that binds it."""
+    steps = next(filter(None, (piece.built.steps or piece.built.usual_steps for piece in pieces)), None)
+    with suppress(LoadError):
+        return lengths[0] if steps and (lengths := _lengths_giving(pieces, steps)) else None
+    return None
+
+
+def _lengths_giving(pieces: Sequence[BuiltEntry], steps: int) -> range | None:
     time = Timeline()
     for piece in takewhile(lambda piece: piece.spec, pieces):
         for layer in piece.built.layers:
             time = layer.timeline(time) or Timeline.fixed(1)
     if time.stride:
-        return range(max(1, time.shortest(built.steps)), time.shortest(built.steps + 1))
-    if time.offset != built.steps:
-        raise LoadError(f"`before` gives {time.offset} steps, and the file takes {built.steps}; see any_length")
+        return range(max(1, time.shortest(steps)), time.shortest(steps + 1))
+    if time.offset != steps:
+        raise LoadError(f"`before` gives {time.offset} steps, and the file takes {steps}; see any_length")
     return None

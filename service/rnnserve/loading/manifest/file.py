@@ -55,6 +55,7 @@ class Manifest:
     features: _Columns = ()
     targets: _Columns = ()
     labels: Annotated[tuple[str, ...], Expect(_TEXTS)] = ()
+    window: Count | None = None  # the steps that it was trained on
     horizon: Count | None = None  # the output is that many steps at once
     same_units: Flag | None = None  # of the first input and the first output; None: the scale entries say
     float32_inputs: Flag = False  # in training too, the input was rounded before it was scaled

@@ -67,7 +67,7 @@ def check_request(signature: Signature, options: "Generate", batch: Batch) -> No
         )
     elif options.temperature or options.top_k or options.top_p < 1 or options.stop:
         raise InputError("temperature, top_k, top_p and stop are for a model that takes tokens; leave them out")
-    if options.window is None and not signature.streamable:
+    if not options.window and not signature.streamable:
         problem = f"the model {signature.why_not_streamable}, so it can generate only with a `window`"
         raise InputError(problem, code="not_streamable")
 

@@ -29,11 +29,15 @@ class Generation:
         self, signature: Signature, options: "Generate", batch: Batch, carry: Carry, states: Sequence[object] | None
     ) -> None:
         """Checks the request, and makes `batch` keep each sequence's last output."""
+        has_states, cause = states is not None and any(state is not None for state in states), "generate.window"
+        if options.window is None and not has_states:
+            options = options.model_copy(update={"window": signature.window or signature.file_steps})
+            cause = "the model's window"
         check_request(signature, options, batch)
         self.signature, self.options, self._batch = signature, options, batch
         longest = [length + options.steps - 1 for length in batch.lengths]
         if window := options.window:
-            if states is not None and any(state is not None for state in states):
+            if has_states:
                 raise InputError(
                     "with a window, each value starts from the model's own state; leave out initial_states"
                 )
@@ -42,7 +46,7 @@ class Generation:
                 check_lengths(signature, [min(window, length) for length in batch.lengths])
                 check_lengths(signature, longest)
             except InputError as error:
-                raise InputError(f"generate.window is {window}, so {error}") from None
+                raise InputError(f"{cause} is {window}, so {error}") from None
         if signature.max_position is not None:
             check_positions(signature.max_position, carry.positions, longest)
         self.window_steps = longest if window else []

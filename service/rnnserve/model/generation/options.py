@@ -18,8 +18,9 @@ class Generate(BaseModel):
 
     steps: _Count
     """The values to make for each sequence."""
-    window: _Count | None = None
-    """Compute each from only this many last steps, and the model's own initial state."""
+    window: _Natural | None = None
+    """Compute each from only this many last steps, and the model's own initial state; 0 is the whole sequence.
+    The default is the model's own window, or 0 if the request has a state."""
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0
     """0 takes the likeliest token."""
     top_k: _Natural = 0

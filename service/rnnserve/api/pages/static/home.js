@@ -65,7 +65,7 @@ function select() {
 
   $("generation").hidden = !model.generates;
   $("steps").value = !model.generates || !model.streamable ? 0 : takesTokens ? 400 : 52;
-  $("window").value = model.streamable ? "" : model.max_steps ?? "";
+  $("window").value = model.window ?? (model.streamable ? "" : model.max_steps ?? "");
   $("temperature").parentElement.hidden = !takesTokens;
   $("data").value = "";
   runExample();
@@ -91,7 +91,7 @@ async function run(getText = () => $("data").value) {
     const input = readInput(model, $("data").value = text);
     request = input.request;
     if (+$("steps").value) {
-      request.generate ??= { steps: +$("steps").value, window: +$("window").value || undefined };
+      request.generate ??= { steps: +$("steps").value, window: $("window").value ? +$("window").value : undefined };
       if (model.input_kind === "token") request.generate.temperature ??= +$("temperature").value;
     }
     showSnippet();
