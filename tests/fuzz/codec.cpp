@@ -51,6 +51,7 @@ static void check_request_plan(FuzzedDataProvider& given) {
   for (size_t k = 0; k < RequestPlan::kTargets; ++k) targets[k].resize(sizes[k]);
   try {
     const RequestPlan plan(data.size(), sizes, {copy});
+    if (copy.rows > 1000 && !copy.to_stride) return;  // sound, but it would write one place billions of times
     const bool filled = plan.fill(data.data(), {targets[0].data(), targets[1].data(), targets[2].data(), targets[3].data()});
     if (!filled || !copy.rows || !copy.width || copy.to_type != Type::float32) return;
     float last;

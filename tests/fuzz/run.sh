@@ -13,5 +13,5 @@ echo '{"initial_states": [null, {"hidden": [[NaN]], "position": true}]}' >$out/c
 echo '{"inputs": [{"data": [[1, 2], [3, -Infinity]], "shape": [2, 2]}]}' >$out/corpus/tensors
 echo '{"initial_states": [{"position": 12}, {"position": 0}], "extra_inputs": {"a": [[1], {}]}}' >$out/corpus/counters
 printf 'n:3;abc' >$out/corpus/head
-$out/codec -max_total_time="${1:-600}" -max_len=512 -artifact_prefix=$out/ -verbosity=0 -print_final_stats=1 $out/corpus
+$out/codec -max_total_time="${1:-600}" -max_len=512 -timeout=10 -artifact_prefix=$out/ -verbosity=0 -print_final_stats=1 $out/corpus
 .venv/bin/python -m tests.fuzz.compare $out/corpus
