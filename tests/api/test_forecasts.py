@@ -11,6 +11,7 @@ from websockets.sync.client import connect as open_websocket
 
 import rnnserve
 from rnnserve.model import layers
+from rnnserve.model.generation.generation import steps_run
 from tests.backends.onnxruntime import graphs as on_onnxruntime
 from tests.formats.onnx.graphs import Graph
 from tests.support.chains import assert_close
@@ -22,7 +23,7 @@ RNG = np.random.default_rng(1)
 HISTORIES = [RNG.normal(size=(length, 3)).astype(np.float32) for length in (11, 4, 6)]
 FUTURES = RNG.normal(size=(3, 70, 2)).astype(np.float32)
 POINTS = ["sales", "windowed", "two-targets", "vector", "rows"]
-DISTRIBUTIONS = ["deepar", "normal", "student", "normal-vector", "normal-rows"]
+DISTRIBUTIONS = ["deepar", "normal", "student", "normal-vector", "normal-rows", "darts", "neuralforecast"]
 
 
 @pytest.fixture(scope="module")
@@ -52,6 +53,42 @@ def test_a_forecast_is_the_plain_loops(run, models, name):
         assert result.quantiles is None
         for history, own, made in zip(HISTORIES, future, result.generated, strict=True):
             assert_close(made, forecaster.paths(history, own, steps, window)[0], 2e-5)
+
+
+@pytest.mark.parametrize("name", ["darts", "neuralforecast"])
+@pytest.mark.parametrize("window", [None, 0, 2])
+def test_a_last_run_that_is_moved_back_needs_no_later_covariates(run, models, name, window):
+    forecaster = models[1][name]
+    for steps in (4, 5, 7, 8, 11):
+        options = {"steps": steps, "window": window, "future": FUTURES[:, : steps - HORIZON] if steps > 4 else None}
+        for history, own, made in zip(
+            HISTORIES, FUTURES, run(name, HISTORIES, generate=options).generated, strict=True
+        ):
+            assert_close(made, forecaster.paths(history, own, steps, window)[0], 2e-5)
+    with pytest.raises(rnnserve.InputError, match="6 rows for sequence 0; expected 7 to 11"):
+        run(name, HISTORIES, generate=options | {"future": FUTURES[:, :6]})
+
+
+@needs_no_way
+def test_a_last_run_that_is_moved_back_has_draws_of_its_own(tmp_path):
+    """Each value is the window's one step plus a unit normal. darts' last run reads the third draw of the first."""
+    walk = layers.Linear(weight=np.repeat([[1.0], [0]], 3, 0), bias=np.repeat([0, 1.0], 3))
+    save_weights(tmp_path / "net.safetensors", fc=walk)
+    top = 'distribution = "normal"\nhorizon = 3\nwindow = 1\nlast_run = "darts"'
+    model = rnnserve.load(save_manifest(tmp_path, "linear:fc", top=top), "cpu")
+    options = {"steps": 5, "quantiles": [0.841345], "samples": 20_000, "seed": 0}
+    deviations = model.run([[[0.0]]], generate=options).quantiles[0].ravel()
+    assert np.abs(deviations / np.sqrt([1, 1, 2, 2, 2]) - 1).max() < 0.05
+
+
+@pytest.mark.parametrize(("window", "steps"), [(0, 11 + 5), (6, 11 + 3 * 6)])
+def test_the_work_of_a_last_run_that_is_moved_back(server, models, window, steps):
+    before, options = metric(server, "steps_total"), {"steps": 9, "window": window, "future": FUTURES[:1, :5]}
+    with rnnserve.Client(server.url) as client:
+        client.run("darts", HISTORIES[:1], generate=options)
+    assert metric(server, "steps_total") - before == steps
+    signature = rnnserve.load(models[0] / "darts", "cpu").signature
+    assert steps_run(signature, np.array([6]), 9, window) == (2 * 6 if window else 5)
 
 
 @pytest.mark.parametrize("output_steps", ["all", "last", "none"])
@@ -182,6 +219,8 @@ def test_an_output_that_is_not_the_stated_distribution(tmp_path, distribution, b
         ('features = ["a"]\ntargets = ["a", "b"]\nlead = ["a"]', "`lead` has 'a'"),
         ('distribution = "normal"\nafter = [{ type = "scale", multiply = 2, add = 12 }]', "`add` of a scale"),
         ("keep_state = true\nfixed_steps = 3", "needs a model that can be streamed"),
+        ('last_run = "darts"', "state its `horizon` too"),
+        ('horizon = 2\nlast_run = "cut"', '"darts" or "neuralforecast"'),
         ('public_table = "net.safetensors"', "expected a .csv file in the manifest's own folder"),
         ('public_table = "../secret.csv"', "own folder"),
     ],
@@ -226,6 +265,9 @@ def test_the_description_repeats_the_manifest_which_changes_no_fingerprint(serve
     assert info.items() >= (stated | {"targets": ["sales"], "covariates": ["price", "promo"]}).items()
     bare = save_manifest(tmp_path, "lstm:a", "linear:fc", "softplus", weights=models[0] / "deepar" / "net.safetensors")
     assert rnnserve.load(bare, "cpu").fingerprint == info["fingerprint"]
+    info = server.http.get("/v1/models/darts").json()
+    bare = save_manifest(tmp_path, "lstm:a", "linear:fc", "softplus", weights=models[0] / "darts" / "net.safetensors")
+    assert (info["last_run"], info["fingerprint"]) == ("darts", rnnserve.load(bare, "cpu").fingerprint)
     assert_refused(server.http.get("/v1/models/deepar/example.csv"), 404, "not_found", "public_table")
 
 

@@ -55,7 +55,8 @@ def inputs(forecaster, rows, lead=False):
 @pytest.mark.parametrize("order", ["as it is", "shuffled"])
 @pytest.mark.parametrize(
     ("name", "window"),
-    [("sales", None), ("sales", 3), ("windowed", None), ("windowed", 0), ("deepar", None), ("rows", None)],
+    [(name, None) for name in ("sales", "windowed", "deepar", "rows", "darts", "neuralforecast")]
+    + [("sales", 3), ("windowed", 0)],
 )
 def test_each_group_is_forecast_as_by_the_plain_loop(run, models, name, window, order):
     table = TABLE.sample(frac=1, random_state=0) if order == "shuffled" else TABLE

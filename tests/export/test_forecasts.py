@@ -192,6 +192,16 @@ def test_a_folder_that_forecasts_otherwise_is_refused(fault, step, folder, monke
     assert not folder.exists()
 
 
+@pytest.mark.parametrize(
+    ("stated", "written", "step"), [("darts", "neuralforecast", 6), ("neuralforecast", "darts", 4)]
+)
+def test_a_folder_with_another_last_run_is_refused(stated, written, step, folder, monkeypatch):
+    write, fault = exporter.manifest_text, {"last_run": written}
+    monkeypatch.setattr(exporter, "manifest_text", lambda table: write(table | fault if "window" in table else table))
+    with pytest.raises(rnnserve.LoadError, match=f"does not forecast as a loop over the module does: step {step} "):
+        exported(network(three_ahead), folder, horizon=3, last_run=stated)
+
+
 def test_a_chaotic_model_is_not_refused(folder):
     def forward(self, x):
         return self.fc(self.gru(x)[0][:, -1]).mul(300).sin()
@@ -217,6 +227,7 @@ class Folded(Normal):
         (lambda y: Normal(y, 1), {"distribution": "student_t"}, "forward returns a 'normal' one"),
         (lambda y: y, {"distribution": "poisson"}, "expected 'normal' or 'student_t'"),
         (lambda y: y, {"keep_state": "no"}, "`keep_state` is 'no'; expected True or False"),
+        (lambda y: y, {"last_run": "cut"}, 'last_run.*"darts" or "neuralforecast"'),
         (lambda y: y - 9, {"distribution": "normal"}, "is negative where `distribution` has a deviation"),
         (lambda y: (y.abs(), y.exp()), {"distribution": "normal"}, "another has its size"),
         (lambda y: y.exp().view(-1, 6, 2), {"distribution": "normal"}, r"\[6, 2\], and `distribution` needs 2 equal"),

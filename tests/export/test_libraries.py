@@ -112,11 +112,11 @@ def test_darts_block_rnn_model(window, stores):
     follow("darts: `BlockRNNModel`", model=model, train=pd.concat(histories))
     served = rnnserve.load("models/weekly", "cpu")
     recent = [each[-window:] for each in histories] if window < 7 else histories  # that module takes one length
-    for steps in (3, 21):
+    for steps in (3, 21, 9, 18, 19):  # the last three move the last run back; 19 adds more than the shorter window
         assert_equal(served.run(recent, generate={"steps": steps}).generated, predict(steps))
 
     pd.concat(histories).to_csv("sales.csv", index=False)
-    assert_equal(from_the_table("darts: `BlockRNNModel`").sales, predict(AHEAD))
+    assert_equal(from_the_table("darts: `BlockRNNModel`").sales, predict(20))
 
 
 def test_neuralforecast_lstm(rng, caplog):
@@ -143,7 +143,7 @@ def test_neuralforecast_lstm(rng, caplog):
     follow("neuralforecast", fitted=fitted)
     served = rnnserve.load("models/lstm", "cpu")
     assert "must be sent whole" in caplog.text and "one at a time" not in caplog.text  # the loader's notices
-    for steps in (7, 21):
+    for steps in (7, 21, 9, 19):  # the last two move the last run back
         forecast = served.run([y[:, None] for y in series.values()], generate={"steps": steps})
         assert_equal(forecast.generated, predict(steps))
 
@@ -151,4 +151,4 @@ def test_neuralforecast_lstm(rng, caplog):
         served.run([series["seasonal"][:9, None]], generate={"steps": 7})
 
     history.to_csv("series.csv", index=False)
-    assert_equal(from_the_table("neuralforecast").y, predict(AHEAD))
+    assert_equal(from_the_table("neuralforecast").y, predict(20))

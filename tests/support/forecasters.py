@@ -22,6 +22,7 @@ class Forecaster(NamedTuple):
     targets: list
     window: int | None
     slides: bool
+    last_run: str | None
 
     @property
     def covariates(self):
@@ -33,8 +34,15 @@ class Forecaster(NamedTuple):
         rows = np.array([history[-window:] if window else history] * (samples or 1), np.float64)
         start = rows.shape[1]
         future = np.pad(np.reshape(future, (-1, len(self.covariates))), [(0, steps + HORIZON), (0, 0)])
-        while rows.shape[1] < start + steps:
-            read = rows[:, -window:] if window and self.slides else rows
+        while (left := start + steps - rows.shape[1]) > 0:
+            read = rows
+            if self.last_run and left < HORIZON < steps:
+                read = rows[:, : left - HORIZON].copy()
+                if self.last_run == "darts":
+                    if self.slides and 0 < window < left:
+                        read[:, -window:, self.targets] = rows[:, -window:, self.targets]
+                    rows = rows[:, : left - HORIZON]
+            read = read[:, -window:] if window and self.slides else read
             given = self.split(np.array(self.reference.run(read).outputs))
             values = given[0] if len(given) == 1 else given[-2]
             if samples:
@@ -50,7 +58,7 @@ class Forecaster(NamedTuple):
 def save_forecasters(root):
     rng, found = np.random.default_rng(5), {}
 
-    def add(name, width, split, top="", targets=("sales",), window=None, rows=None):
+    def add(name, width, split, top="", targets=("sales",), window=None, rows=None, last_run=None):
         lstm, head = recurrent(rng, "lstm", 3, 8), linear(rng, 8, width)
         head = layers.Linear(weight=4 * head.weight, bias=head.bias + 3 * ("student" in top) * (np.arange(width) == 0))
         entries, graph = ["lstm:a", "linear:fc"], [lstm, head]
@@ -58,10 +66,11 @@ def save_forecasters(root):
             entries, graph = [*entries, "softplus"], [*graph, function("softplus")]
         entries += [rows] * bool(rows)
         top = f"features = {FEATURES}\ntargets = {list(targets)}\n{top}\n{f'window = {window}' if window else ''}"
+        top += f'\nlast_run = "{last_run}"' if last_run else ""
         save_weights(root / name / "net.safetensors", a=lstm, fc=head)
         save_manifest(root / name, *entries, top=top)
         columns = list(map(FEATURES.index, targets))
-        found[name] = Forecaster(reference_model(graph), split, columns, window, "keep_state" not in top)
+        found[name] = Forecaster(reference_model(graph), split, columns, window, "keep_state" not in top, last_run)
 
     def in_parts(parameters, horizon=1):
         return lambda y: y[:, -1].reshape(len(y), parameters, horizon, -1).swapaxes(0, 1)
@@ -85,6 +94,8 @@ def save_forecasters(root):
         window=6,
         rows=last_steps,
     )
+    for rule in ("darts", "neuralforecast"):
+        add(rule, 2 * HORIZON, in_parts(2, HORIZON), f"{horizon}\n{normal}", window=6, last_run=rule)
     return found
 
 

@@ -22,6 +22,7 @@ def export(
     states: Mapping[str, int] | None = None,
     window: int | None = None,
     horizon: int | None = None,
+    last_run: str | None = None,
     distribution: str | None = None,
     lead: Iterable[object] | None = None,
     keep_state: bool = False,
@@ -39,6 +40,7 @@ def export(
 
     For forecasts, `window` is the number of steps that it was trained on. It slides, unless `keep_state` says that
     only the history is cut to it. `horizon` says that the output is that many steps at once, as [horizon, targets].
+    `last_run`, "darts" or "neuralforecast", ends a longer forecast as that library does, by moving its last run back.
     `distribution` is "normal" for an output of [means | deviations], or "student_t" for [df | locations | scales]; a
     `forward` that returns torch's `Normal` or `StudentT` needs none. `lead` names the covariates that are read one
     step ahead.
@@ -59,7 +61,8 @@ def export(
             stated[key] = int(steps)
     if keep_state not in (True, False):
         raise LoadError(f"`keep_state` is {keep_state!r}; expected True or False")
-    stated |= {key: each for key, each in (("distribution", distribution), ("keep_state", bool(keep_state))) if each}
+    others = {"last_run": last_run, "distribution": distribution, "keep_state": bool(keep_state)}
+    stated |= {key: each for key, each in others.items() if each}
     options = Options(scaler, target_scaler, stated, float32_inputs, dict(states or {}))
     export_module(module, example, Path(folder).resolve(), options)
     return Path(folder)

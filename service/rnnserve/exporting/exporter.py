@@ -136,7 +136,7 @@ class _Exporter:
         except LoadError as error:  # such as names that do not fit
             raise LoadError(str(error).removeprefix(f"{self._stage / MANIFEST_NAME}: ")) from None
         refusal = check_rollout(probed, self._trials, model, stated)
-        if refusal and stated.keys() & {"distribution", "lead", "keep_state"}:
+        if refusal and stated.keys() & {"distribution", "lead", "keep_state", "last_run"}:
             notes.append(f"it cannot generate a forecast: {refusal}")
             self._write_manifest(stated | table, notes)
         return notes

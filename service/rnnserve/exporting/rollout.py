@@ -44,7 +44,7 @@ def check_rollout(probed: ProbedModule, trials: Trials, model: Model, keys: dict
             name: each[:, start:stop] if probed.has_steps(probed.axes[name]) else each for name, each in whole.items()
         }
 
-    for steps in _lengths(head.horizon):
+    for steps in _lengths(head.horizon, window):
         options: GenerateOptions = {"steps": steps, "window": None if "window" in keys else window}
         if covariates:
             options["future"] = series[:, known : known + steps, covariates].numpy()
@@ -59,19 +59,27 @@ def check_rollout(probed: ProbedModule, trials: Trials, model: Model, keys: dict
 
     # Where the last step's locations start, from the end: a module of one length gives all its steps as one.
     place = -min(head.parameters, 2) * head.horizon * len(targets)
-    for done in range(0, steps, head.horizon):
-        start = (known if keys.get("keep_state") else known + done) - window if window else 0
-        trial = trials.of_request(f"step {done + 1} of a forecast", part(start, known + done))
-        values = generated[:, done : done + head.horizon].reshape(len(generated), -1)
+    for fed, kept in _runs(steps, head.horizon, keys.get("last_run")):
+        start = (known if keys.get("keep_state") else known + fed) - window if window else 0
+        trial = trials.of_request(f"step {kept.start + 1} of a forecast", part(start, known + fed))
+        values = generated[:, kept].reshape(len(generated), -1)
         if trial and (difference := trials.last_step_difference(trial, place, values)):
             raise LoadError(f"the folder does not forecast as a loop over the module does: {difference}")
     return None
 
 
-def _lengths(horizon: int) -> Iterator[int]:
-    """The first ends within a run."""
-    yield _RUNS * horizon - horizon // 2
+def _lengths(horizon: int, window: int) -> Iterator[int]:
+    """The first ends within a run, and at most a window into it: past that, darts reads values that are not served."""
+    yield (_RUNS - 1) * horizon + min(horizon - horizon // 2, window or horizon)
     yield from range((_RUNS - 1) * horizon, 0, -horizon)
+
+
+def _runs(steps: int, horizon: int, last_run: str | None) -> Iterator[tuple[int, slice]]:
+    """For each run, how many of the forecast's values come before it, and which of them its first steps are."""
+    starts = list(range(0, steps, horizon))
+    fed = [*starts[:-1], max(0, steps - horizon)] if last_run else starts
+    kept = fed if last_run == "darts" else starts
+    return zip(fed, map(slice, kept, [*kept[1:], steps]), strict=True)
 
 
 def _target_columns(keys: dict[str, Any], width: int) -> list[int]:

@@ -88,6 +88,7 @@ class Model:
             "window": signature.window,
             "keep_state": signature.keep_state,
             "horizon": signature.horizon,
+            "last_run": signature.last_run,
             "distribution": signature.distribution,
             "public_table": self.public_table is not None,
         }

@@ -30,6 +30,7 @@ def with_stated(signature: Signature, manifest: Manifest, facts: FileFacts) -> S
         signature,
         names=Names(manifest.features, manifest.targets, manifest.labels),
         horizon=manifest.horizon,
+        last_run=manifest.last_run,
         distribution=manifest.distribution,
         lead=manifest.lead,
         window=manifest.window,
@@ -56,6 +57,8 @@ def with_stated(signature: Signature, manifest: Manifest, facts: FileFacts) -> S
         raise LoadError(f"`window` is {window}, and {limit.layer} {bound} {limit.steps} steps")
     if manifest.keep_state and not signature.streamable:
         raise LoadError(f"`keep_state` needs a model that can be streamed, and it {signature.why_not_streamable}")
+    if manifest.last_run and not manifest.horizon:
+        raise LoadError("`last_run` is for a model that gives several steps at once; state its `horizon` too")
     if low and low.steps * signature.input_columns > _MOST_VALUES:
         raise LoadError(f"{low.layer} needs {low.steps} steps in each sequence, which is over 1 GiB; it may be damaged")
     return signature

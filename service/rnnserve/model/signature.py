@@ -13,6 +13,7 @@ STATE_PARTS = ("hidden", "cell", "extra")
 ANY_TOKEN = 2**31 - 1  # the vocabulary of a graph that does not show its own
 
 Distribution = Literal["normal", "student_t"]
+LastRun = Literal["darts", "neuralforecast"]
 
 
 class Port(NamedTuple):
@@ -70,6 +71,7 @@ class Signature:
     ending: Ending = None  # of the first output
     looks_ahead: bool = False  # the first output has steps, and each is made once the whole sequence has been read
     horizon: int | None = None  # the first output is that many steps at once
+    last_run: LastRun | None = None  # whose rule ends a forecast that is no whole number of horizons
     distribution: Distribution | None = None  # whose parameters the first output is
     lead: tuple[str, ...] = ()  # the covariates that it reads one step ahead
     window: int | None = None  # the steps that it was trained on, if that is stated

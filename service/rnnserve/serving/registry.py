@@ -212,6 +212,6 @@ def _identity(model: Model) -> tuple[object, ...]:
     """With what a manifest may change without changing the fingerprint."""
     signature, place = model.signature, (model.device, type(model.backend))
     lengths = signature.shortest, signature.longest, signature.streamable
-    windows = signature.window, signature.keep_state, signature.file_steps, signature.example_steps
+    windows = signature.window, signature.keep_state, signature.last_run, signature.file_steps, signature.example_steps
     meaning = signature.names, signature.horizon, signature.distribution, signature.lead, signature.same_units
     return signature.fingerprint, signature.inputs, signature.outputs, lengths, windows, meaning, place

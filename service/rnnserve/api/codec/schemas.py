@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 from rnnserve.model.generation.options import Generate
 from rnnserve.model.request.prepare import MAX_POSITION
-from rnnserve.model.signature import Distribution
+from rnnserve.model.signature import Distribution, LastRun
 
 
 def list_of(item: dict[str, Any], **bounds: int) -> dict[str, Any]:
@@ -164,6 +164,8 @@ class ModelInfo(Body):
     """The steps that it was trained on, if its manifest says so."""
     horizon: int | None = None
     """The steps that its output gives at once, if its manifest says so."""
+    last_run: LastRun | None = None
+    """The library whose rule it follows when a forecast ends partway through a later run."""
     version: str | None = None
     versions: list[str] | None = None
     """Both are left out unless the model has numbered versions."""

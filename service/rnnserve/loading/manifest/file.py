@@ -13,7 +13,7 @@ from rnnserve.loading.manifest.onnx_table import OnnxTable
 from rnnserve.loading.manifest.reading import named_file, read_table
 from rnnserve.loading.manifest.values import Count, Expect, File, Flag, Name, Names, Prefix, Text, as_word, check_table
 from rnnserve.loading.manifest.writing import ENTRY_LISTS
-from rnnserve.model.signature import Distribution
+from rnnserve.model.signature import Distribution, LastRun
 
 MAX_ENTRIES = 1000
 
@@ -33,6 +33,7 @@ def _distinct(names: tuple[str, ...]) -> tuple[str, ...]:
 _Columns = Annotated[tuple[str, ...], Expect(f"{_TEXTS}, which differ and are not empty", after=_distinct)]
 _Tolerance = Annotated[float, Expect("a number from 0", strict=True, ge=0, allow_inf_nan=False)]
 _Distribution = Annotated[Distribution, Expect('"normal" or "student_t"', as_word)]
+_LastRun = Annotated[LastRun, Expect('"darts" or "neuralforecast"', as_word)]
 _Runtime = Annotated[Literal["auto", "native", "onnxruntime"], Expect('"auto" or "native" or "onnxruntime"', as_word)]
 
 
@@ -61,6 +62,7 @@ class Manifest:
     window: Count | None = None  # the steps that it was trained on
     keep_state: Flag = False  # the window cuts only a forecast's history
     horizon: Count | None = None  # the output is that many steps at once
+    last_run: _LastRun | None = None  # whose rule ends a forecast that is no whole number of horizons
     distribution: _Distribution | None = None  # whose parameters the output is
     lead: _Columns = ()  # the covariates that are read one step ahead
     same_units: Flag | None = None  # of the first input and the first output; None: the scale entries say

@@ -119,7 +119,9 @@ class _Values:
         if signature.distribution:
             self._samples = np.flatnonzero(np.concatenate([feed.are_samples for feed in feeds]))
             self._keys = np.concatenate([feed.keys for feed in feeds])[self._samples]
-            self._made = np.concatenate([np.full(len(feed.keys), feed.made) for feed in feeds])[self._samples]
+            made = np.concatenate([np.full(len(feed.keys), feed.made) for feed in feeds])[self._samples]
+            # In whole runs, so that one which was moved back does not repeat the draws of the one before.
+            self._drawn_before = made + -made % feeds[0].feedback.head.horizon
 
     def choose(self, index: int, outputs: Array) -> bool:
         """Returns whether any row has overflowed. Where its parameters are no distribution's, a value is NaN."""
@@ -135,7 +137,8 @@ class _Values:
         is_valid = scales >= 0 if degrees is None else (scales >= 0) & (degrees > 0)
         values = np.where(is_valid, locations, np.float32("nan"))
         if len(samples):
-            positions = (self._made[:, None, None] + index + np.arange(horizon)[:, None]) * targets + np.arange(targets)
+            steps = self._drawn_before[:, None, None] + index + np.arange(horizon)[:, None]
+            positions = steps * targets + np.arange(targets)
             with np.errstate(all="ignore"):
                 noise = deviates(self._keys[:, None, None], positions, None if degrees is None else degrees[samples])
                 values[samples] += scales[samples] * noise

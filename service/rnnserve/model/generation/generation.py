@@ -32,15 +32,15 @@ GROUP_VALUES = 1 << 21  # the most that the rows which run together hold, unless
 
 
 def steps_fed(signature: Signature, steps: int) -> int:
-    """The values of a forecast that are fed back: all but the last run's."""
+    """The values of a forecast that come before its last run, which `last_run` moves back to end at the last step."""
     horizon = signature.horizon or 1
-    return (steps - 1) // horizon * horizon
+    return max(0, steps - horizon) if signature.last_run else (steps - 1) // horizon * horizon
 
 
 def steps_run(signature: Signature, lengths: Integers, steps: int, window: int) -> int:
     """The most that one path of each sequence runs after its history, with each run's overhead."""
     fed = steps_fed(signature, steps)
-    runs, count = fed // (signature.horizon or 1), len(lengths)
+    runs, count = (steps - 1) // (signature.horizon or 1), len(lengths)
     slides = window and not signature.keep_state
     own = runs * int(np.minimum(lengths + fed, window).sum()) if slides else count * fed
     return own + count * runs * signature.overhead_steps
@@ -59,7 +59,7 @@ class Generation:
         has_states = states is not None and any(state is not None for state in states)
         own_window = 0 if has_states else signature.window or signature.file_steps or 0
         self.window = own_window if options.window is None else options.window
-        self._slides = bool(self.window) and not signature.keep_state
+        self.slides = bool(self.window) and not signature.keep_state
         if self.window and has_states:
             raise InputError("with a window, each value starts from the model's own state; leave out initial_states")
 
@@ -84,7 +84,7 @@ class Generation:
         self._check_lengths(lengths, fed, carry)
         self._future = read_future(options.future, covariates(signature), count, fed, options.steps)
 
-        self.longest_run = min(self.window, int(lengths.max()) + fed) if self._slides else self.feedback.head.horizon
+        self.longest_run = min(self.window, int(lengths.max()) + fed) if self.slides else self.feedback.head.horizon
         self.row_values = 64 + self.longest_run * (4 + signature.input_columns) + signature.state_size
         self.row_values += rows * signature.output_columns
         first = int(lengths.sum()) + count * signature.overhead_steps if self.is_cut else 0
@@ -94,10 +94,10 @@ class Generation:
 
     def _check_lengths(self, lengths: Integers, fed: int, carry: Carry) -> None:
         signature, window = self.signature, self.window
-        if fed and not self._slides and not signature.streamable:
+        if fed and not self.slides and not signature.streamable:
             problem = f"the model {signature.why_not_streamable}, so it can generate only with a `window`"
             raise InputError(problem, code="not_streamable")
-        longest = (np.minimum(lengths + fed, window) if self._slides else lengths + fed).tolist()
+        longest = (np.minimum(lengths + fed, window) if self.slides else lengths + fed).tolist()
         if window and (signature.shortest or signature.longest):
             try:
                 check_lengths(signature, lengths.tolist())
@@ -119,7 +119,7 @@ class Generation:
         group_size = min(group_size, max(1, GROUP_VALUES // self.row_values))
         for start in range(0, self.rows, group_size):
             rows = np.arange(start, min(self.rows, start + group_size))
-            group = (Windows if self._slides else Group)(self, rows, history, carry)
+            group = (Windows if self.slides else Group)(self, rows, history, carry)
             group.choose(lasts[group.feed.owners].reshape(-1, outputs.shape[1]), group.carry)
             yield group
 

@@ -42,13 +42,16 @@ class Group:
         generation, rows, feed = self._generation, self.rows, self.feed
         self._check(values, outputs, carry)
         generation.values[rows, feed.made : feed.made + len(values)] = values.swapaxes(0, 1)
-        generation.counts[rows] = feed.made = feed.made + len(values)
+        feed.made += len(values)
         self.carry = carry
         if not feed.left:
             self._keep(np.zeros(len(rows), bool))
-            return
-        self._follow(values[-self._feedback.head.horizon :])
-        if stop := self._options.stop:
+        elif self._signature.last_run and feed.left < self._feedback.head.horizon:
+            self._move_last_run_back(values)
+        else:
+            self._follow(values[-self._feedback.head.horizon :], feed.made)
+        generation.counts[rows] = feed.made
+        if feed.left and (stop := self._options.stop):
             live = np.array([token not in stop for token in values[-1].view(np.int32).ravel().tolist()])
             if not live.all():
                 self._keep(live)
@@ -97,23 +100,35 @@ class Group:
         problem = f"sequence {sequence} overflowed at generated value {value}{path}; ask for fewer steps"
         return InputError(problem, code="non_finite_output", sequence=sequence)
 
-    def _next_steps(self, values: Array) -> Array:
-        """[B, N, input_columns], from the last N values. Other inputs stay as they were."""
+    def _move_last_run_back(self, values: Array) -> None:
+        """So that it ends at the forecast's last step. `values` are those of the whole run before it."""
+        generation, feed, fed = self._generation, self.feed, values[: self.feed.left]
+        end = self._options.steps - len(values)
+        # darts keeps all of the last run, in place of the values that it overlaps. neuralforecast keeps those, and
+        # takes the steps that are left from the start of the last run.
+        if self._signature.last_run == "darts":
+            feed.made = end
+            if generation.slides and generation.window < len(fed):  # darts then reads the end of the uncut run
+                fed = values[-generation.window :]
+        self._follow(fed, end)
+
+    def _next_steps(self, values: Array, end: int) -> Array:
+        """[B, N, input_columns], for the N steps of the forecast before `end`. Other inputs stay as they were."""
         steps: Array = self.batch.steps[np.cumsum(self.batch.lengths) - 1, None].repeat(len(values), 1)
-        self._write(steps, values)
+        self._write(steps, values, end)
         return steps
 
-    def _write(self, steps: Array, values: Array) -> None:
+    def _write(self, steps: Array, values: Array, end: int) -> None:
         count, feedback = len(values), self._feedback
         steps[:, :, feedback.targets] = values.swapaxes(0, 1)
         if len(feedback.covariates):
-            steps[:, :, feedback.covariates] = self.feed.covariates(self.feed.made - count, count)
+            steps[:, :, feedback.covariates] = self.feed.covariates(end - count, count)
 
-    def _follow(self, values: Array) -> None:
+    def _follow(self, values: Array, end: int) -> None:
         if self.takes_one_step:  # in place, since each request in a batch does this many times
-            self._write(self.batch.steps[:, None], values)
+            self._write(self.batch.steps[:, None], values, end)
         else:
-            steps = self._next_steps(values)
+            steps = self._next_steps(values, end)
             self.batch = self._batch(steps.reshape(-1, steps.shape[2]), [len(values)] * len(steps))
 
     def _keep(self, live: NDArray[np.bool_]) -> None:
@@ -145,8 +160,8 @@ class Windows(Group):
         carry.positions = (self._generation.positions[self.feed.owners] + self.feed.made).tolist()  # for the draws
         super().choose(outputs, carry)
 
-    def _follow(self, values: Array) -> None:
-        steps = self._next_steps(values)
+    def _follow(self, values: Array, end: int) -> None:
+        steps = self._next_steps(values, end)
         batch, (count, added, _) = self.batch, steps.shape
         ends, lengths = np.cumsum(batch.lengths), np.minimum(np.add(batch.lengths, added), self._generation.window)
         # Each row's steps are counted as if its new ones came straight after its old ones.
