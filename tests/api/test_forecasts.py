@@ -233,6 +233,21 @@ def test_a_manifest_that_does_not_fit(tmp_path, top, words):
         rnnserve.load(save_manifest(tmp_path / "m", "linear:fc", top=top), "cpu")
 
 
+@pytest.mark.parametrize(("first", "where"), [(1e30, ""), (1.0, " at generated value 3")])
+@needs_no_way
+def test_the_error_says_when_the_model_gives_nan(tmp_path, first, where):
+    save_weights(tmp_path / "net.safetensors", fc=layers.Linear(weight=np.full((1, 1), 1e10), bias=np.zeros(1)))
+    bare = rnnserve.load(save_manifest(tmp_path, "linear:fc"), "cpu")
+    model = rnnserve.load(save_manifest(tmp_path, "linear:fc", top='name = "m"\nnan_when = "a value is huge"'), "cpu")
+    assert (model.info()["nan_when"], model.fingerprint) == ("a value is huge", bare.fingerprint)
+    infer = rnnserve.create_app(tmp_path).state.infer
+    for run in (model.run, lambda *sequences, **options: asyncio.run(infer("m", *sequences, **options))):
+        with pytest.raises(rnnserve.InputError) as caught:
+            run([[[0.0]], [[first]]], generate={"steps": 9})
+        assert str(caught.value) == f"sequence 1 has no finite output{where}. The model gives NaN when a value is huge"
+        assert caught.value.code == "non_finite_output"
+
+
 def shaped_head(folder, shape, *lines):
     g = Graph()
     steps = g.Transpose(g.input("x", ["n", "t", 1]), perm=[1, 0, 2])

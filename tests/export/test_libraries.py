@@ -125,6 +125,7 @@ def test_neuralforecast_lstm(rng, caplog):
 
     series = {
         "constant": np.full(DAYS, 7.0),
+        "constant and large": np.full(DAYS, 654_321.0),
         "intermittent": 1.0 * (np.arange(DAYS) % 4 == 1) * rng.integers(1, 9, DAYS),  # a MAD of 0, and a deviation
         "large": 5e4 + 3e3 * rng.normal(size=DAYS),
         "seasonal": 100 + 20 * np.sin(np.arange(DAYS) / 3) + rng.normal(size=DAYS),
@@ -133,7 +134,7 @@ def test_neuralforecast_lstm(rng, caplog):
     dates = pd.date_range("2025-01-01", periods=DAYS)
     history = pd.concat(pd.DataFrame({"unique_id": name, "ds": dates, "y": y}) for name, y in series.items())
     # An even window has two middle values. Without num_lr_decays, the library gives torch a float for a count.
-    settings = {"encoder_hidden_size": 16, "max_steps": 10, "learning_rate": 0.02, "num_lr_decays": 1}
+    settings = {"encoder_hidden_size": 16, "max_steps": 10, "learning_rate": 0.002, "num_lr_decays": 1}
     fitted = NeuralForecast([LSTM(7, 12, enable_checkpointing=False, **settings, **QUIET)], "D")
     fitted.fit(history)
 
@@ -147,8 +148,15 @@ def test_neuralforecast_lstm(rng, caplog):
         forecast = served.run([y[:, None] for y in series.values()], generate={"steps": steps})
         assert_equal(forecast.generated, predict(steps))
 
+    assert np.ptp(forecast.generated[-1][:7]) > 1e-3  # or the steps of a run could be taken in any order
+
     with pytest.raises(rnnserve.InputError, match="has 9 steps, too short"):
         served.run([series["seasonal"][:9, None]], generate={"steps": 7})
+
+    repeated = np.full((12, 1), 3.3, np.float32)
+    for flat in (repeated, -repeated, repeated + np.spacing(repeated) * (np.arange(12)[:, None] == 4)):
+        with pytest.raises(rnnserve.InputError, match=r"sequence 1 has no finite output\..* one repeated fraction"):
+            served.run([series["zero"][:, None], flat], generate={"steps": 7})
 
     history.to_csv("series.csv", index=False)
     assert_equal(from_the_table("neuralforecast").y, predict(20))

@@ -26,6 +26,7 @@ def export(
     distribution: str | None = None,
     lead: Iterable[object] | None = None,
     keep_state: bool = False,
+    nan_when: str | None = None,
     description: str | None = None,
     float32_inputs: bool = False,
 ) -> Path:
@@ -36,7 +37,8 @@ def export(
     input's columns, `targets` that output's, and `labels` its classes. `description` says in a sentence what it does.
     `float32_inputs` says that float32 holds the inputs well enough, though a column lies far from zero. `states` gives,
     for an argument of `forward` that is a state, the place of its next value among the tensors that `forward` returns;
-    it is needed only where `export` asks for it.
+    it is needed only where `export` asks for it. `nan_when` is for a module that refuses some inputs by giving NaN: it
+    says which, and the error repeats it.
 
     For forecasts, `window` is the number of steps that it was trained on. It slides, unless `keep_state` says that
     only the history is cut to it. `horizon` says that the output is that many steps at once, as [horizon, targets].
@@ -50,7 +52,7 @@ def export(
     from rnnserve.exporting.exporter import export_module
     from rnnserve.exporting.stated import Options
 
-    stated: dict[str, Any] = {"description": description} if description else {}
+    stated: dict[str, Any] = {key: text for key, text in (("description", description), ("nan_when", nan_when)) if text}
     for key, names in (("features", features), ("targets", targets), ("labels", labels), ("lead", lead)):
         if names is not None:
             stated[key] = [names] if isinstance(names, str) else list(map(str, names))

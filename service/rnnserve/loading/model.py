@@ -90,6 +90,7 @@ class Model:
             "horizon": signature.horizon,
             "last_run": signature.last_run,
             "distribution": signature.distribution,
+            "nan_when": signature.nan_when,
             "public_table": self.public_table is not None,
         }
         return {

@@ -36,6 +36,7 @@ def with_stated(signature: Signature, manifest: Manifest, facts: FileFacts) -> S
         window=manifest.window,
         keep_state=manifest.keep_state,
         file_steps=manifest.fixed_steps or facts.usual_steps,
+        nan_when=manifest.nan_when,
         same_units=not is_one_sided,
     )
     _check_head(signature)

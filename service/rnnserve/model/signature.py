@@ -78,6 +78,7 @@ class Signature:
     keep_state: bool = False  # a window cuts only a forecast's history, and does not slide
     file_steps: int | None = None  # the length that its file fixes, which is likely its window
     example_steps: int | None = None  # of its example's longest sequence
+    nan_when: str | None = None  # the inputs that the model itself refuses, by giving NaN
     same_units: bool = True  # of the first input and the first output
     names: Names = Names()  # noqa: RUF009 (a tuple)
     # These follow from the model's files, so loading sets them.

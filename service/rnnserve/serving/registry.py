@@ -214,4 +214,5 @@ def _identity(model: Model) -> tuple[object, ...]:
     lengths = signature.shortest, signature.longest, signature.streamable
     windows = signature.window, signature.keep_state, signature.last_run, signature.file_steps, signature.example_steps
     meaning = signature.names, signature.horizon, signature.distribution, signature.lead, signature.same_units
-    return signature.fingerprint, signature.inputs, signature.outputs, lengths, windows, meaning, place
+    ports = signature.inputs, signature.outputs
+    return signature.fingerprint, ports, lengths, windows, meaning, signature.nan_when, place

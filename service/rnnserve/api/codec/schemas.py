@@ -156,6 +156,8 @@ class ModelInfo(Body):
     """The covariates that it reads one step ahead."""
     distribution: Distribution | None = None
     """Whose parameters its output is."""
+    nan_when: str | None = None
+    """The inputs that it refuses, by giving NaN."""
     public_table: bool | None = None
     """Whether it has an example.csv."""
     keep_state: bool | None = None

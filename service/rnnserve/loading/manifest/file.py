@@ -65,6 +65,7 @@ class Manifest:
     last_run: _LastRun | None = None  # whose rule ends a forecast that is no whole number of horizons
     distribution: _Distribution | None = None  # whose parameters the output is
     lead: _Columns = ()  # the covariates that are read one step ahead
+    nan_when: Text | None = None  # the inputs that the model itself refuses, by giving NaN
     same_units: Flag | None = None  # of the first input and the first output; None: the scale entries say
     float32_inputs: Flag = False  # in training too, the input was rounded before it was scaled
     fixed_steps: Count | None = None

@@ -12,6 +12,7 @@ from rnnserve.errors import InputError
 from rnnserve.model.batch import Batch, Carry, Integers, ranges
 from rnnserve.model.generation.feed import Advance, feed_back
 from rnnserve.model.head import PARAMETERS
+from rnnserve.model.overflow import stated_refusal
 from rnnserve.model.tensors import Array
 
 if TYPE_CHECKING:
@@ -97,8 +98,10 @@ class Group:
 
     def _overflow(self, row: int, value: int) -> InputError:
         sequence, path = int(self.feed.owners[row]), " of a sampled path" * bool(self.feed.are_samples[row])
-        problem = f"sequence {sequence} overflowed at generated value {value}{path}; ask for fewer steps"
-        return InputError(problem, code="non_finite_output", sequence=sequence)
+        where = f" at generated value {value}{path}"
+        return stated_refusal(self._signature, sequence, where) or InputError(
+            f"sequence {sequence} overflowed{where}; ask for fewer steps", code="non_finite_output", sequence=sequence
+        )
 
     def _move_last_run_back(self, values: Array) -> None:
         """So that it ends at the forecast's last step. `values` are those of the whole run before it."""
