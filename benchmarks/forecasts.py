@@ -7,6 +7,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable
+from contextlib import chdir
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import rnnserve
-from benchmarks.child import call_in_child
+from benchmarks.child import ROOT, call_in_child
 from benchmarks.environments import install
 from benchmarks.options import Options
 from benchmarks.report import Report, speedup, table
@@ -51,11 +52,12 @@ def time_all(options: Options, own_python: str) -> dict[str, float]:
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     with tempfile.TemporaryDirectory() as name:
-        given, ours, theirs, folder = (Path(name, each) for each in ("in.csv", "ours.csv", "theirs.csv", "model"))
+        given, ours, theirs = (Path(name, each) for each in ("in.csv", "ours.csv", "theirs.csv"))
         series = _series(200 if options.quick else 10_000)
         series.to_csv(given, index=False)
         fitted = _fit(series[: 32 * ROWS])
-        model = rnnserve.load(_export(fitted.models[0], folder), "cpu")
+        folder = _export(fitted, Path(name))
+        model = rnnserve.load(folder, "cpu")
         asked = TableOptions(group_by=["unique_id"], time=["ds"], horizon=HORIZON)
 
         def run() -> None:
@@ -106,23 +108,15 @@ def _fit(series: Any) -> Any:
     return fitted
 
 
-def _export(net: Any, folder: Path) -> Path:
-    """As in docs/recipes.md."""
+def _export(fitted: Any, scratch: Path) -> Path:
+    """Runs the recipe as the manual prints it."""
     import torch
 
-    class ScaledWindow(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.net = net
-
-        def forward(self, y: Any) -> Any:
-            assert y.shape[1] == self.net.input_size
-            scaled = self.net.scaler.transform(y, torch.ones_like(y))
-            batch = {"insample_y": scaled, "futr_exog": None, "hist_exog": None, "stat_exog": None}
-            return self.net.scaler.inverse_transform(self.net(batch))
-
-    example = torch.rand(2, WINDOW, 1)
-    return rnnserve.export(ScaledWindow(), example, folder, features="y", targets="y", window=WINDOW, horizon=HORIZON)
+    section = (ROOT / "docs/recipes.md").read_text(encoding="utf-8").partition("### neuralforecast")[2]
+    recipe = section.partition("```python\n")[2].partition("```")[0]
+    with chdir(scratch):
+        exec(recipe, {"fitted": fitted, "rnnserve": rnnserve, "torch": torch, "nn": torch.nn})
+    return scratch / "models/lstm"
 
 
 def _check(ours: Any, theirs: Any) -> None:
