@@ -118,6 +118,10 @@ def test_darts_block_rnn_model(window, stores):
     pd.concat(histories).to_csv("sales.csv", index=False)
     assert_equal(from_the_table("darts: `BlockRNNModel`").sales, predict(20))
 
+    shifted = type(model)(input_chunk_length=window, output_chunk_length=7, output_chunk_shift=2)
+    with pytest.raises(AssertionError):
+        follow("darts: `BlockRNNModel`", model=shifted, train=pd.concat(histories))
+
 
 def test_neuralforecast_lstm(rng, caplog):
     from neuralforecast import NeuralForecast
