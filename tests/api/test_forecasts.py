@@ -198,7 +198,7 @@ def test_samples_count_towards_the_limits_before_any_work(server):
     [
         ("normal", [0, -1], "a deviation of -1"),
         ("student_t", [0, 0, 1], "a df of 0"),
-        ("student_t", [3, 0, -2], "scale"),
+        ("student_t", [3, 0, -2], "a scale of -2"),
     ],
 )
 @needs_no_way
@@ -286,10 +286,11 @@ def test_the_description_repeats_the_manifest_which_changes_no_fingerprint(serve
     assert_refused(server.http.get("/v1/models/deepar/example.csv"), 404, "not_found", "public_table")
 
 
-def test_over_a_websocket(server, models):
-    options = {"steps": 70, "quantiles": [0.2], "seed": 1}
-    expected = rnnserve.load(models[0] / "student").run(HISTORIES[:1], generate=options | {"future": FUTURES[:1]})
-    with open_websocket(f"ws://127.0.0.1:{server.port}/v1/models/student/stream", proxy=None) as stream:
+@pytest.mark.parametrize("name", ["student", "darts"])  # darts replaces values, which must not have been sent
+def test_over_a_websocket(server, models, name):
+    options = {"steps": 70, "quantiles": [0.2], "seed": 1, "window": 0}
+    expected = rnnserve.load(models[0] / name).run(HISTORIES[:1], generate=options | {"future": FUTURES[:1]})
+    with open_websocket(f"ws://127.0.0.1:{server.port}/v1/models/{name}/stream", proxy=None) as stream:
         message = {"steps": HISTORIES[0].tolist(), "generate": options | {"future": FUTURES[0].tolist()}}
         stream.send(json.dumps(message))
         messages = [json.loads(stream.recv(30))]

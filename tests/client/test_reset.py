@@ -16,6 +16,7 @@ STEPS = np.random.default_rng(0).normal(size=(4, 3))
 
 def assert_starts(stream, model, state=None):
     expected = model.run([STEPS], initial_states=[state])
+    assert np.isfinite(expected.outputs[0]).all()
     assert stream.position == expected.final_states[0].position - len(STEPS)
     np.testing.assert_array_equal(stream.send(STEPS), expected.outputs[0], strict=True)
     assert stream.state() == expected.final_states[0]

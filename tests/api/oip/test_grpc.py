@@ -363,7 +363,7 @@ def test_work_ends_with_its_deadline_or_its_caller(server, client):
 
 
 def test_the_key_and_tls(tmp_path):
-    save_gru(tmp_path / "gru")
+    reference = save_gru(tmp_path / "gru")
     command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*command.split(), "-out", "cert", "-keyout", "key"], check=True, capture_output=True, cwd=tmp_path)
     (tmp_path / "both").write_text((tmp_path / "cert").read_text() + (tmp_path / "key").read_text())
@@ -374,11 +374,8 @@ def test_the_key_and_tls(tmp_path):
         connect(server) as plain,
     ):
         assert client.is_server_ready()
-        assert (
-            client.infer("gru", tensors(input=STEPS), headers={"authorization": "Bearer sesame"})
-            .as_numpy("output")
-            .any()
-        )
+        result = client.infer("gru", tensors(input=STEPS), headers={"authorization": "Bearer sesame"})
+        assert_close(result.as_numpy("output"), reference.run(STEPS).outputs, 2e-5)
         for ask in (
             lambda: client.infer("gru", tensors(input=STEPS), headers={"authorization": "Bearer wrong"}),
             lambda: client.is_model_ready("gru"),
