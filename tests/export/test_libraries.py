@@ -45,6 +45,10 @@ def from_the_table(title):
     return pd.read_csv("forecast.csv")
 
 
+def days_after(last, count):
+    return pd.date_range(last, periods=count + 1)[1:].strftime("%Y-%m-%d").tolist()
+
+
 def assert_equal(actual, expected):
     """Each series is judged on its own scale."""
     expected = np.array(expected)
@@ -116,11 +120,27 @@ def test_darts_block_rnn_model(window, stores):
         assert_equal(served.run(recent, generate={"steps": steps}).generated, predict(steps))
 
     pd.concat(histories).to_csv("sales.csv", index=False)
-    assert_equal(from_the_table("darts: `BlockRNNModel`").sales, predict(20))
+    table = from_the_table("darts: `BlockRNNModel`")
+    assert table.date.tolist() == 2 * days_after(histories[0].date.iloc[-1], 20)
+    assert_equal(table.sales, predict(20))
 
-    shifted = type(model)(input_chunk_length=window, output_chunk_length=7, output_chunk_shift=2)
-    with pytest.raises(AssertionError):
-        follow("darts: `BlockRNNModel`", model=shifted, train=pd.concat(histories))
+
+@pytest.mark.parametrize(
+    ("kind", "setting", "words"),
+    [
+        ("RNNModel", "likelihood", "likelihood"),
+        ("BlockRNNModel", "likelihood", "likelihood"),
+        ("BlockRNNModel", "output_chunk_shift", "wrong dates"),
+    ],
+)
+def test_a_darts_model_that_a_recipe_does_not_cover(kind, setting, words):
+    import darts.models
+    from darts.utils.likelihood_models import GaussianLikelihood
+
+    settings = {setting: GaussianLikelihood() if setting == "likelihood" else 2}
+    model = getattr(darts.models, kind)(input_chunk_length=4, output_chunk_length=1, **settings)
+    with pytest.raises(AssertionError, match=words):
+        follow(f"darts: `{kind}`", model=model)
 
 
 def test_neuralforecast_lstm(rng, caplog):
@@ -163,4 +183,15 @@ def test_neuralforecast_lstm(rng, caplog):
             served.run([series["zero"][:, None], flat], generate={"steps": 7})
 
     history.to_csv("series.csv", index=False)
-    assert_equal(from_the_table("neuralforecast").y, predict(20))
+    table = from_the_table("neuralforecast")
+    assert table.ds.tolist() == len(series) * days_after(dates[-1], 20)
+    assert_equal(table.y, predict(20))
+
+
+def test_a_neuralforecast_loss_that_the_recipe_does_not_cover():
+    from neuralforecast import NeuralForecast
+    from neuralforecast.losses.pytorch import MQLoss
+    from neuralforecast.models import LSTM
+
+    with pytest.raises(AssertionError, match="point loss"):
+        follow("neuralforecast", fitted=NeuralForecast([LSTM(7, 12, loss=MQLoss())], "D"))
