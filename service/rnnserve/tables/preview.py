@@ -1,4 +1,16 @@
-"""A table's result as JSON, for the page: its CSV, and some groups' inputs and outputs with their times as numbers."""
+"""A table's result as JSON, for the page: its CSV, and some groups' inputs and outputs with their times as numbers.
+
+    csv           the table route's usual reply
+    header, keys  its columns, and how many of the first are keys
+    features      the input's columns
+    is_forecast   whether the query had a horizon
+    axis          what times are: "date" or "utc", in milliseconds since 1970; "number"; or "step", from 0
+    group_count   how many groups the table has
+    groups        the first groups. Each has `name`, `input`, `output`, and `is_cut` if only its last rows are given
+
+`input` and `output` each have `times` and `rows`. An input's cells are numbers, or null if blank. An output's cells are
+text, and its `times` is null if its steps are not the input's.
+"""
 
 from functools import partial
 from itertools import pairwise

@@ -1,4 +1,13 @@
-"""What a table's columns are, for the page: which hold its time and its groups, where the data leave no doubt."""
+"""What a table's columns are, for the page: which hold its time and its groups, where the data leave no doubt.
+
+The reply of POST /v1/models/{name}/table/columns:
+
+    columns         the table's column names
+    spare           how many of them the model does not take
+    time, group_by  the columns chosen; null if there are candidates and the data do not decide
+    candidates      {"time": [...], "group_by": [...]}
+    future_rows     how many rows with blank targets every group ends in
+"""
 
 import re
 import tempfile
