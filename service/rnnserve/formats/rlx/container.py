@@ -18,7 +18,7 @@ MAX_DISPATCHES = 256
 
 
 class RnnParams(NamedTuple):
-    """rlx's 15-word layout. Offsets count float32 elements."""
+    """rlx's 15-word layout, as in rlx-wgpu at 2682901. Offsets count float32 elements."""
 
     batch: int
     seq: int
@@ -38,7 +38,7 @@ class RnnParams(NamedTuple):
 
 
 _COMMON = RnnParams._fields[:11]
-_PADDING = ("_p1", "_p2", "_p3", "_p4", "_p5")  # the 16-word layout ends in these
+_PADDING = ("_p1", "_p2", "_p3", "_p4", "_p5")  # the 16-word layout (rlx-wgpu at 9af2a60) ends in these
 
 
 def read_container(path: Path) -> tuple[list[RnnParams], Array, tuple[Path, ...]]:
