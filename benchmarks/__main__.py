@@ -14,6 +14,7 @@ from benchmarks.report import progress
 
 SECTIONS = (
     "kernels",
+    "int16",
     "cfc",
     "graphs",
     "cells",

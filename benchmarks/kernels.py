@@ -33,14 +33,8 @@ class Timings:
 
 
 def measure(options: Options) -> Report:
-    report, python = Report(), None
-    peers = [peer for peer in RUNTIMES if peer in options.peers]
-    for peer in peers:
-        try:
-            environment = install(peer)
-            python, report.versions[peer] = environment.python, environment.versions()[peer]
-        except MissingPeerError as error:
-            report.missing[peer] = str(error)
+    report = Report()
+    python = install_runtimes(options, report)
     installed = list(report.versions)
     default, *others = available_variants()
     variants = [default] if "default" in options.variants else []
@@ -56,6 +50,18 @@ def measure(options: Options) -> Report:
     return report
 
 
+def install_runtimes(options: Options, report: Report) -> Path | None:
+    """Gives their Python, and notes in `report` each one's version or why it is missing."""
+    python = None
+    for peer in (peer for peer in RUNTIMES if peer in options.peers):
+        try:
+            environment = install(peer)
+            python, report.versions[peer] = environment.python, environment.versions()[peer]
+        except MissingPeerError as error:
+            report.missing[peer] = str(error)
+    return python
+
+
 def time_all(options: Options, variant: str, peers: list[str]) -> Timings:
     pin_to_one_core()
     shapes = [Shape(hidden, batch) for batch in options.batch for hidden in options.widths()]
@@ -67,7 +73,7 @@ def time_all(options: Options, variant: str, peers: list[str]) -> Timings:
             for shape in shapes:
                 progress(f"{variant}: {TITLES[cell]} {shape}")
                 path = models.write_onnx(Path(folder, f"{cell}.onnx"), cell, shape)
-                calls = _checked_calls(path, shape, peers, timings.missing)
+                calls = checked_calls(path, shape, peers, timings.missing)
                 seconds = best_times(calls | {"peak": fma_loop}, options.quick)
                 timings.peak = max(timings.peak, _PEAK_FLOPS / seconds.pop("peak"))
                 timings.seconds[cell, shape] = seconds
@@ -75,7 +81,7 @@ def time_all(options: Options, variant: str, peers: list[str]) -> Timings:
     return timings
 
 
-def _checked_calls(path: Path, shape: Shape, peers: list[str], missing: dict[str, str]) -> dict[str, Call]:
+def checked_calls(path: Path, shape: Shape, peers: list[str], missing: dict[str, str]) -> dict[str, Call]:
     sequences = shape.inputs()
     expected = models.expected_outputs(path, sequences)
     ours = partial(models.load(path).run, sequences)
@@ -91,8 +97,8 @@ def _checked_calls(path: Path, shape: Shape, peers: list[str], missing: dict[str
     return calls
 
 
-def _ratio(seconds: dict[str, float]) -> float | None:
-    return divide(min((seconds[peer] for peer in RUNTIMES if peer in seconds), default=None), seconds["rnnserve"])
+def over_best_peer(seconds: dict[str, float], ours: str = "rnnserve") -> float | None:
+    return divide(min((seconds[peer] for peer in RUNTIMES if peer in seconds), default=None), seconds[ours])
 
 
 def _table(cells: tuple[str, ...], found: dict[str, Timings]) -> str:
@@ -103,9 +109,11 @@ def _table(cells: tuple[str, ...], found: dict[str, Timings]) -> str:
         ours, row = first.seconds[cell, shape]["rnnserve"], []
         for seconds in (timings.seconds[kind, shape] for kind, timings in columns.values()):
             best = min(seconds.keys() & _MARKS.keys(), key=seconds.__getitem__, default="")
-            row.append(speedup(_ratio(seconds)) + _MARKS.get(best, ""))
+            row.append(speedup(over_best_peer(seconds)) + _MARKS.get(best, ""))
         rows.append([str(shape), microseconds(ours), f"{shape.flops(cell) / ours / first.peak:.0%}", *row])
     usual = [shape for shape in shapes if shape not in _EXTRA_SHAPES]
-    means = [mean(_ratio(timings.seconds[kind, shape]) for shape in usual) for kind, timings in columns.values()]
+    means = [
+        mean(over_best_peer(timings.seconds[kind, shape]) for shape in usual) for kind, timings in columns.values()
+    ]
     rows.insert(len(usual), ["mean of these", "", "", *map(speedup, means)])
     return table(["", f"our {TITLES[cell]}, µs", "of FMA peak", *columns], rows)

@@ -31,17 +31,33 @@ nanobind_add_module(_native NOMINSIZE NOSTRIP
   module.cpp cpu/bindings.cpp cpu/step_threads.cpp cpu/engine.cpp cpu/movement.cpp cpu/routine.cpp cpu/scan.cpp cpu/threads.cpp ${json_sources})
 target_link_libraries(_native PRIVATE Threads::Threads)
 
-function(add_variant name lanes)
-  add_library(${name} OBJECT cpu/variant.cpp)
+function(add_variant name source lanes)
+  add_library(${name} OBJECT cpu/${source}.cpp)
   target_compile_definitions(${name} PRIVATE RNNSERVE_VARIANT=${name} RNNSERVE_LANES=${lanes})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
-add_variant(simd128 4)
+add_variant(simd128 variant 4)
+add_variant(simd128_int16 fixed_point 4)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
-  add_variant(avx2 8 -mavx2 -mfma)
-  add_variant(avx512 16 -mavx512f -mfma -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns inside its own intrinsics
+  set(avx2 -mavx2 -mfma)
+  set(avx512 -mavx512f -mavx512bw -mfma -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)  # GCC 12 warns inside its own intrinsics
+  add_variant(avx2 variant 8 ${avx2})
+  add_variant(avx2_int16 fixed_point 8 ${avx2})
+  add_variant(avx512 variant 16 ${avx512})
+  add_variant(avx512_int16 fixed_point 16 ${avx512})
+  add_variant(avx512_vnni fixed_point 16 ${avx512} -mavx512vnni)
+
+  # Needs GCC 11 or Clang 12, and an assembler as new.
+  include(CheckCXXSourceCompiles)
+  set(CMAKE_REQUIRED_FLAGS -mavxvnni)
+  check_cxx_source_compiles("#include <immintrin.h>
+    __m256i x; int main() { x = _mm256_dpwssd_avx_epi32(x, x, x); }" has_avx_vnni)
+  if(has_avx_vnni)
+    add_variant(avx2_vnni fixed_point 8 ${avx2} -mavxvnni)
+    target_compile_definitions(_native PRIVATE RNNSERVE_HAS_AVX_VNNI)
+  endif()
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION rnnserve)

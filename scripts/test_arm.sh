@@ -22,4 +22,4 @@ cp -r service/rnnserve "$build/packages"
 cp "$build"/cmake/_native*.so "$build/packages/rnnserve"
 
 PYTHONPATH=$build/packages qemu-aarch64 -L /usr/aarch64-linux-gnu "$build/python/bin/python3.11" -m pytest \
-    tests/backends/test_cpu.py "$@"
+    tests/backends/test_cpu.py tests/backends/test_fixed_point.py "$@"

@@ -11,7 +11,7 @@ CXX=g++ $venv/bin/pip install --quiet --group test --config-settings cmake.defin
 # The test that is left out starts onnxruntime, whose limit on memory has no room for ASan's shadow.
 LD_PRELOAD="$(g++ -print-file-name=libasan.so) $(g++ -print-file-name=libstdc++.so)" \
     ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=malloc \
-    $venv/bin/python -m pytest --capture=sys tests/backends/test_cpu.py tests/backends/test_graphs.py tests/model \
-    --ignore tests/model/test_feeding_back.py tests/serving/test_batcher.py \
+    $venv/bin/python -m pytest --capture=sys tests/backends/test_cpu.py tests/backends/test_fixed_point.py \
+    tests/backends/test_graphs.py tests/model --ignore tests/model/test_feeding_back.py tests/serving/test_batcher.py \
     tests/api/test_graph_models.py tests/api/test_codec.py tests/api/test_infer.py \
     tests/api/test_forms.py "$@"

@@ -41,13 +41,8 @@ Slot to_slot(nb::handle slot) {
   return {field<int>(slot, "space"), field<int>(slot, "offset"), field<int>(slot, "size")};
 }
 
-PackedMatrix to_packed(nb::handle stage, const char* weight_name, const char* bias_name, int lanes) {
-  if (stage.attr(weight_name).is_none()) return {};
-  const Tensor weight = field<Tensor>(stage, weight_name), bias = field<Tensor>(stage, bias_name);
-  return PackedMatrix(weight.data(), bias.data(), weight.shape(0), weight.shape(1), weight.shape(2), lanes);
-}
-
-Stage to_stage(nb::handle from, int lanes) {
+// All but its weights and constants.
+Stage to_stage(nb::handle from) {
   Stage stage{};
   stage.kind = StageKind(field<int>(from, "kind"));
   const nb::object options = from.attr("options"), sources = from.attr("sources");
@@ -57,8 +52,6 @@ Stage to_stage(nb::handle from, int lanes) {
                            field<float>(options, "state_clip"), field<bool>(options, "input_forget"),
                            field<bool>(options, "peepholes")};
   }
-  stage.input_weight = to_packed(from, "input_weight", "input_bias", lanes);
-  stage.weight = to_packed(from, "weight", "bias", lanes);
   for (size_t part = 0; part < nb::len(sources); ++part) stage.sources.at(part) = to_slot(sources[part]);
   stage.target = to_slot(from.attr("target"));
   stage.hidden = to_slot(from.attr("hidden"));
@@ -87,7 +80,8 @@ std::unique_ptr<RoutineStage> to_map_stage(nb::handle from) {
 
 class ProgramReader {
  public:
-  ProgramReader(const KernelSet* kernels, nb::object axes) : kernels_(kernels), axes_(axes) {}
+  ProgramReader(const KernelSet* kernels, nb::object axes, nb::handle in_fixed_point)
+      : kernels_(kernels), axes_(axes), in_fixed_point_(in_fixed_point) {}
 
   std::unique_ptr<Operation> read(nb::handle from) const {
     const BufferRef target = buffer(from, "target");
@@ -104,6 +98,23 @@ class ProgramReader {
   BufferRef buffer(const nb::object& from) const {
     if (from.is_none()) return {};
     return {field<int>(from, "slot"), nb::cast<int>(axes_.attr("index")(from.attr("axis"))), field<int>(from, "width")};
+  }
+
+  // A weight of `owner`, which is `operation` or a part of it. It is [gates, units, depth], or [units, depth].
+  PackedMatrix packed(nb::handle operation, nb::handle owner, const char* weight_name = "weight", const char* bias_name = "bias") const {
+    const nb::object floats = owner.attr(weight_name);
+    if (floats.is_none()) return {};
+    Tensor weight = nb::cast<Tensor>(floats), scales;
+    const size_t last = weight.ndim() - 1;
+    FixedPointWeight fixed{};
+    if (const nb::object form = in_fixed_point_(operation, floats); !form.is_none()) {
+      scales = field<Tensor>(form, "scales");
+      fixed = {fixed_point_kernels(kernels_->lanes), scales.data(), field<float>(form, "top"), int(weight.shape(last))};
+      weight = field<Tensor>(form, "pairs");
+    }
+    const size_t gates = last == 2 ? weight.shape(0) : 1;
+    const Tensor bias = field<Tensor>(owner, bias_name);
+    return PackedMatrix(weight.data(), bias.data(), gates, weight.shape(last - 1), weight.shape(last), kernels_->lanes, fixed);
   }
 
   std::unique_ptr<Operation> by_kind(nb::handle from, const std::string& kind, int width) const {
@@ -142,9 +153,7 @@ class ProgramReader {
       });
     }
     if (kind == "Matmul") {
-      const int inputs = buffer(from, "source").width;
-      PackedMatrix matrix(field<Tensor>(from, "weight").data(), field<Tensor>(from, "bias").data(), 1, width, inputs, kernels->lanes);
-      return stepwise([=, matrix = std::move(matrix)](Workspace& work, Rows in, Rows out, int rows) {
+      return stepwise([kernels, matrix = packed(from, from)](Workspace& work, Rows in, Rows out, int rows) {
         for (int row = 0; row < rows && !work.abandoned(); row += kLinearRows) {
           work.multiply(*kernels, matrix, {in[row], in.stride}, std::min(kLinearRows, rows - row), {out[row], out.stride});
         }
@@ -167,7 +176,7 @@ class ProgramReader {
     auto routine = std::make_unique<Routine>();
     const nb::object from = operation.attr("routine"), states = from.attr("states");
     for (const nb::handle each : from.attr("stages")) {
-      routine->stages.push_back(nb::hasattr(each, "instructions") ? to_map_stage(each) : vector_stage(each, *routine));
+      routine->stages.push_back(nb::hasattr(each, "instructions") ? to_map_stage(each) : vector_stage(operation, each, *routine));
     }
     for (const nb::handle each : operation.attr("buffers")) routine->buffers.push_back(buffer(nb::borrow(each)));
     for (const size_t at : field<std::vector<size_t>>(operation, "states_at")) {
@@ -181,7 +190,7 @@ class ProgramReader {
     return routine;
   }
 
-  std::unique_ptr<RoutineStage> vector_stage(nb::handle from, Routine& routine) const {
+  std::unique_ptr<RoutineStage> vector_stage(nb::handle operation, nb::handle from, Routine& routine) const {
     const nb::object term = from.attr("term");
     const Place source = to_place(from.attr("source")), target = to_place(from.attr("target"));
     if (!nb::hasattr(term, "weight")) {
@@ -193,12 +202,11 @@ class ProgramReader {
       return stage;
     }
     auto stage = std::make_unique<DotStage>();
-    const Tensor weight = field<Tensor>(term, "weight"), bias = field<Tensor>(term, "bias");
     stage->source = source, stage->target = target;
-    stage->matrix = PackedMatrix(weight.data(), bias.data(), 1, weight.shape(0), weight.shape(1), kernels_->lanes);
-    const Packed& packed = stage->matrix.packed();
-    routine.weight_count += weight.size();
-    routine.members = std::max(routine.members, StepThreads::members_for(packed, packed.strips, 1));
+    stage->matrix = packed(operation, term);
+    const Packed& weight = stage->matrix.packed();
+    routine.weight_count += field<Tensor>(term, "weight").size();
+    routine.members = std::max(routine.members, StepThreads::members_for(weight, weight.strips, 1));
     return stage;
   }
 
@@ -209,7 +217,8 @@ class ProgramReader {
     auto table = std::make_shared<const Table>();
     size_t widest = 0;
     for (const nb::handle each : cell.attr("stages")) {
-      Stage& stage = scan->stages.emplace_back(to_stage(each, kernels_->lanes));
+      Stage& stage = scan->stages.emplace_back(to_stage(each));
+      stage.input_weight = packed(from, each, "input_weight", "input_bias"), stage.weight = packed(from, each);
       if (const nb::object own = each.attr("constants"); !own.is_none() && !own.is(constants)) {
         constants = own, table = std::make_shared<const Table>(to_table(nb::cast<Tensor>(own)));
       }
@@ -231,14 +240,15 @@ class ProgramReader {
 
   const KernelSet* kernels_;
   nb::object axes_;
+  nb::handle in_fixed_point_;  // from an operation and one of its weights: a FixedPoint, or None for float32
 };
 
-void construct(Engine* memory, const std::string& variant, int threads, int whole_cores, nb::handle program) {
+void construct(Engine* memory, const std::string& variant, int threads, int whole_cores, nb::handle program, nb::handle in_fixed_point) {
   const auto sets = available_kernels();
   const auto found = std::find_if(sets.begin(), sets.end(), [&](const KernelSet* set) { return variant == set->name; });
   require(found != sets.end(), "this CPU lacks those kernels");
   std::vector<std::unique_ptr<Operation>> operations;  // first, since packing weights may run out of memory
-  const ProgramReader reader(*found, program.attr("axes"));
+  const ProgramReader reader(*found, program.attr("axes"), in_fixed_point);
   for (const nb::handle operation : program.attr("operations")) operations.push_back(reader.read(operation));
 
   Engine& engine = *new (memory) Engine();

@@ -2,6 +2,10 @@
 
 #include "threads.h"
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 namespace rnnserve::cpu {
 namespace {
 
@@ -44,11 +48,23 @@ std::vector<const KernelSet*> available_kernels() {
   std::vector<const KernelSet*> sets;
 #if defined(__x86_64__)
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  if (avx2 && __builtin_cpu_supports("avx512f")) sets.push_back(&avx512_kernels);
+  if (avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw")) sets.push_back(&avx512_kernels);
   if (avx2) sets.push_back(&avx2_kernels);
 #endif
   sets.push_back(&simd128_kernels);
   return sets;
+}
+
+const FixedPointKernels* fixed_point_kernels([[maybe_unused]] int lanes) {
+#if defined(__x86_64__)
+  if (lanes == 16) return __builtin_cpu_supports("avx512vnni") ? &avx512_vnni_kernels : &avx512_int16_kernels;
+#ifdef RNNSERVE_HAS_AVX_VNNI
+  unsigned features, other;  // not every compiler that has these instructions can ask for them by name
+  if (lanes == 8 && __get_cpuid_count(7, 1, &features, &other, &other, &other) && features & 1 << 4) return &avx2_vnni_kernels;
+#endif
+  if (lanes == 8) return &avx2_int16_kernels;
+#endif
+  return &simd128_int16_kernels;
 }
 
 void Engine::advance(const Arrays& arrays, std::vector<Sequence>& sequences) const {

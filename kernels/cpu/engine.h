@@ -16,6 +16,9 @@ struct Arrays {
 // The instruction sets that this CPU has, fastest first.
 std::vector<const KernelSet*> available_kernels();
 
+// The fastest that this CPU has for vectors of that many lanes, which must be those of a set above.
+const FixedPointKernels* fixed_point_kernels(int lanes);
+
 struct Engine {
   Engine() = default;
   Engine(const Engine&) = delete;

@@ -31,13 +31,43 @@ struct Operands {
   int sizes[2];  // the second is 0 if unused
 };
 
+struct FixedPointKernels;
+
 // A [G, units, depth] weight and its bias. Output vector v holds gate v % G of units v / G * lanes onwards, so that a
 // unit's gates are computed together. Vectors are stored in pairs: [strips][depth][2][lanes].
 struct Packed {
-  const float *data, *bias;
+  const float* data;
+  const float* start;  // of each sum: the bias, or null in fixed point
   size_t strip_stride;
   int strips, depth;
   int grain;  // this many strips hold whole units
+
+  // Null for float32. Otherwise `data` and `depth` are in pairs of int16, as fixed_point.cpp describes.
+  const FixedPointKernels* fixed_point;
+  const float *scales, *bias;  // an output is its sum * its scale * the row's largest value + its bias
+  float top;
+};
+
+// A run of a weight's columns, times as many columns of `values`.
+struct Term {
+  Rows values;
+  int first, columns;
+  const float* start;       // one row, laid out as the outputs are; null is zeros
+  bool adds;                // to the output, or else replaces it
+  bool is_partial = false;  // a later product starts from it or adds to it, so in fixed point it stays an integer
+};
+
+struct Terms {
+  Term each[2];  // one, in fixed point
+  int count;
+};
+
+struct FixedPointKernels {
+  // Each row of `out` is [the weight's `depth` pairs | the largest magnitude among them, or `least` if that is more].
+  void (*quantize)(const Packed& weight, const Operands& in, int rows, float least, Rows out);
+  // Some values of such a row, from number `first` on. It may overwrite a vector's worth after them.
+  void (*round_values)(const float* values, int count, float factor, float* pairs, int first);
+  void (*multiply)(int tile_rows, const Packed& weight, int strip, int strips, const Terms& terms, int row, Rows out);
 };
 
 // One stage of one step, for the first `rows` rows of each buffer.
@@ -55,7 +85,8 @@ struct StageCall {
   bool backwards;        // walk the weights from their end: true at odd steps
   int band;              // its size in strips, or 0 for no bands; see bands.h
   Rows carried;          // null unless the step looks ahead; [lower, upper][even, odd step] sums
-  bool look_ahead_valid;           // the step before this one looked ahead
+  float* next_source;    // for looking ahead: the target, or in fixed point a row for its pairs
+  bool look_ahead_valid;  // the step before this one looked ahead
 };
 
 // As in compiler/routine.py.
@@ -100,5 +131,7 @@ struct KernelSet {
 };
 
 extern const KernelSet avx512_kernels, avx2_kernels, simd128_kernels;
+extern const FixedPointKernels avx512_vnni_kernels, avx512_int16_kernels, avx2_vnni_kernels, avx2_int16_kernels,
+    simd128_int16_kernels;
 
 }  // namespace rnnserve::cpu

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cstring>
 #include <memory>
 #include <new>
 
@@ -57,34 +58,49 @@ class Table {
   Buffer buffer_;
 };
 
+// What a weight has beside its pairs of int16: see Packed.
+struct FixedPointWeight {
+  const FixedPointKernels* kernels;
+  const float* scales;  // [gates, units]
+  float top;
+  int inputs;  // before they were paired
+};
+
 class PackedMatrix {
  public:
   PackedMatrix() = default;
 
   // weight [gates, units, depth], bias [gates, units]
-  PackedMatrix(const float* weight, const float* bias, size_t gates, size_t units, size_t depth, size_t lanes) {
+  PackedMatrix(const float* weight, const float* bias, size_t gates, size_t units, size_t depth, size_t lanes,
+               FixedPointWeight fixed = {}) {
     const size_t strip_floats = kStripVectors * lanes;
+    inputs_ = fixed.kernels ? fixed.inputs : int(depth);
     width_ = round_up(gates * round_up(units, lanes), strip_floats);
     const size_t strips = width_ / strip_floats, strip_stride = (depth | 1) * strip_floats;  // odd, for the cache's sets
-    buffer_ = Buffer(width_ + strips * strip_stride);
-    packed_ = {buffer_.data() + width_, buffer_.data(), strip_stride, int(strips), int(depth), gates == 3 ? 3 : 2};
+    buffer_ = Buffer(2 * width_ + strips * strip_stride);
+    float *const biases = buffer_.data(), *const scales = biases + width_, *const data = scales + width_;
+    packed_ = {data, fixed.kernels ? nullptr : biases, strip_stride, int(strips), int(depth), gates == 3 ? 3 : 2,
+               fixed.kernels, scales, biases, fixed.top};
     for (size_t gate = 0; gate < gates; ++gate) {
       for (size_t unit = 0; unit < units; ++unit) {
         const size_t output = (unit / lanes * gates + gate) * lanes + unit % lanes, row = gate * units + unit;
-        float* const column = buffer_.data() + width_ + output / strip_floats * strip_stride + output % strip_floats;
-        buffer_.data()[output] = bias[row];
-        for (size_t k = 0; k < depth; ++k) column[k * strip_floats] = weight[row * depth + k];
+        float* const column = data + output / strip_floats * strip_stride + output % strip_floats;
+        biases[output] = bias[row];
+        if (fixed.kernels) scales[output] = fixed.scales[row];
+        for (size_t k = 0; k < depth; ++k) std::memcpy(column + k * strip_floats, weight + row * depth + k, sizeof(float));
       }
     }
   }
 
   const Packed& packed() const { return packed_; }
   size_t width() const { return width_; }  // outputs, padding included
+  int inputs() const { return inputs_; }
 
  private:
   Buffer buffer_;
-  Packed packed_{nullptr, nullptr, 0, 0, 0, 1};
+  Packed packed_{nullptr, nullptr, 0, 0, 0, 1, nullptr, nullptr, nullptr, 0};
   size_t width_ = 0;
+  int inputs_ = 0;
 };
 
 }  // namespace rnnserve::cpu

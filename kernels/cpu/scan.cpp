@@ -36,6 +36,11 @@ class Spaces {
     return {rows.data + slot.offset, rows.stride};
   }
 
+  Operands sources(const Stage& stage, int step) const {
+    const auto& [first, second] = stage.sources;
+    return {{at(first, step), at(second, step)}, {first.size, second.size}};
+  }
+
   // Takes back the step just run for the rows that skip it.
   void undo_skipped(int step, Rows elapsed, Rows out) const {
     const Slot output = scan_.stages.back().target;
@@ -70,16 +75,21 @@ StageCall prepare_call(const Stage& stage, const Spaces& spaces, int parity) {
   call.options = stage.options ? &*stage.options : nullptr;
   call.weight = stage.weight.packed();
   call.units = stage.target.size;
-  for (int part = 0; part < 2; ++part) {
-    call.sources.rows[part] = spaces.at(stage.sources[part], parity);
-    call.sources.sizes[part] = stage.sources[part].size;
-  }
+  call.sources = spaces.sources(stage, parity);
   call.hidden = spaces.at(stage.hidden, parity);
   call.memory = spaces.at(stage.memory, parity);
   call.target = spaces.at(stage.target, parity);
+  call.next_source = call.target.data;
   call.constants = stage.constants->rows();
   call.backwards = parity;  // weights too large for a cache then start with the part that is still in it
   return call;
+}
+
+// Gives `call` its sources in fixed point. Returns whether the first row has the scale that looking ahead guesses.
+bool quantize_sources(StageCall& call, const Stage& stage, const Spaces& spaces, int step, const Workspace& work) {
+  const Rows pairs = work.quantize(call.weight, spaces.sources(stage, step), call.rows, stage.least_scale());
+  call.sources.rows[0] = pairs, call.next_source = pairs[call.rows];
+  return pairs[0][call.weight.depth] == 1;
 }
 
 // A step that looks ahead takes its bands one after another; any other shares out all its strips at once.
@@ -145,7 +155,8 @@ void Scan::run(Workspace& work) const {
         call.elapsed = {times[row], times.stride};
         if (index + 1 == stages.size()) call.second_target = {out[row], out.stride};
         call.band = band, call.look_ahead_valid = looks_ahead;
-        looks_ahead = may_look_ahead && call.rows == 1;
+        const bool has_usual_scale = !call.weight.fixed_point || quantize_sources(call, stages[index], spaces, step, work);
+        looks_ahead = may_look_ahead && call.rows == 1 && has_usual_scale;
         call.carried = looks_ahead ? work.carried.rows(4, stages[0].weight.width()) : Rows{};
         share_stage(*kernels, call, *work.step_threads);
         sums += width;

@@ -21,6 +21,9 @@ struct Stage {
   std::array<Slot, 2> sources;
   Slot target, hidden, memory;  // unused slots are zeros
   std::shared_ptr<const Table> constants;  // an LTC's unfolds share theirs
+
+  // In fixed point. The usual cells keep their state within 1, and a scale that is known beforehand lets them look ahead.
+  float least_scale() const { return options ? kLeastScale : 1; }
 };
 
 struct Scan : Operation {

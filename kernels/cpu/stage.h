@@ -64,6 +64,9 @@ void run_stage(const StageCall& call, const Options options, int first_strip, in
       }
       apply_gates<Gates, rare ? 1 : 4>(call, options, row, tile_rows, first, end, sums);
     }
+    if (const FixedPointKernels* fixed = call.weight.fixed_point; fixed && call.carried.data) {
+      fixed->round_values(call.target.data + first * kLanes, (end - first) * kLanes, call.weight.top, call.next_source, first * kLanes);
+    }
   }
 }
 

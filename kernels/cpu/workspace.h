@@ -10,6 +10,8 @@
 
 namespace rnnserve::cpu {
 
+constexpr float kLeastScale = 1e-30f;  // of a row in fixed point, so that zeros divide nothing by zero
+
 struct Sequence {
   size_t length, keep, position;  // as in the batch
   size_t index, first_step, first_output;
@@ -59,6 +61,7 @@ struct Workspace {
   Rows callers[kFirstWorkingSlot];
   std::vector<Buffer> slots;
   Buffer projected, states, carried;
+  mutable Buffer pairs;  // the values of one product in fixed point
   std::vector<StageCall> calls;
   std::vector<Rows> spaces;  // of a routine
   const uint8_t* abandoned_flag;  // may be null
@@ -66,7 +69,15 @@ struct Workspace {
 
   void multiply(const KernelSet& kernels, const PackedMatrix& matrix, Rows in, int rows, Rows out) const {
     const Packed& weight = matrix.packed();
+    if (weight.fixed_point) in = quantize(weight, {{in}, {matrix.inputs()}}, rows, kLeastScale);
     step_threads->share(weight, 0, weight.strips, rows, false, [&](int first, int end) { kernels.linear(weight, in, rows, out, first, end); });
+  }
+
+  // The result has one more row, for looking ahead.
+  Rows quantize(const Packed& weight, const Operands& in, int rows, float least) const {
+    const Rows out = pairs.rows(rows + 1, weight.depth + 1);
+    weight.fixed_point->quantize(weight, in, rows, least, out);
+    return out;
   }
 
   // Long loops ask this, and leave the rest undone.
@@ -80,7 +91,7 @@ struct Workspace {
   float* state(size_t index) const { return callers[kStates][sequences[index].index]; }
 
   size_t bytes() const {
-    size_t floats = projected.capacity() + states.capacity() + carried.capacity();
+    size_t floats = projected.capacity() + states.capacity() + carried.capacity() + pairs.capacity();
     for (const Buffer& slot : slots) floats += slot.capacity();
     return sizeof(float) * floats;
   }

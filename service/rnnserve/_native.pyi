@@ -17,7 +17,9 @@ def available_variants() -> list[str]:
     """The kernels that this CPU can run, fastest first."""
 
 class Engine:
-    def __init__(self, variant: str, threads: int, whole_cores: int, program: object, /) -> None: ...
+    def __init__(
+        self, variant: str, threads: int, whole_cores: int, program: object, in_fixed_point: object, /
+    ) -> None: ...
     def advance(
         self,
         steps: _Floats | NDArray[np.int32],

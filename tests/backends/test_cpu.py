@@ -19,7 +19,7 @@ from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.functions import FUNCTION_NAMES, RELU, Function
 from rnnserve.model.layers.cells import RnnCell
 from rnnserve.serving.request import Request, join
-from tests.support.chains import BOTH, CELLS, CHAINS, assert_matches_reference, linear, pooled, random_work, recurrent
+from tests.support.chains import BOTH, CELLS, CHAINS, assert_matches_reference, linear, random_work, recurrent, run_row
 from tests.support.server import wait_for
 
 RAGGED = [3, 9, 1, 9, 4, 2, 7, 6, 1, 5, 8, 9, 2]
@@ -102,18 +102,6 @@ def run_function(variant, function, x):
 
 def build(name, rng):
     return chain(CHAINS[name](rng) if name in CHAINS else [recurrent(rng, name, 6, int(rng.integers(1, 70)))])
-
-
-def run_row(backend, graph, batch, carry, row, cuts=()):
-    """One row of a batch on its own, cut into chunks."""
-    own, start, length = Carry.join([carry.rows(row, row + 1)]), sum(batch.lengths[:row]), batch.lengths[row]
-    edges, outputs = sorted({0, length, *(cut % length for cut in cuts)}), []
-    for begin, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
-        span = slice(start + begin, start + end)
-        timespans = None if batch.timespans is None else batch.timespans[span]
-        keep = int(end == length) if pooled(graph) else end - begin
-        outputs.append(backend.advance(Batch(batch.steps[span], [end - begin], [keep], timespans), own))
-    return np.concatenate(outputs), own.states
 
 
 @settings(max_examples=150)

@@ -213,6 +213,18 @@ def pooled(graph):
     return graph.signature.outputs[0].time is None
 
 
+def run_row(backend, graph, batch, carry, row, cuts=()):
+    """One row of a batch on its own, cut into chunks."""
+    own, start, length = Carry.join([carry.rows(row, row + 1)]), sum(batch.lengths[:row]), batch.lengths[row]
+    edges, outputs = sorted({0, length, *(cut % length for cut in cuts)}), []
+    for begin, end in zip(edges, edges[1:], strict=False):  # noqa: RUF007
+        span = slice(start + begin, start + end)
+        timespans = None if batch.timespans is None else batch.timespans[span]
+        keep = int(end == length) if pooled(graph) else end - begin
+        outputs.append(backend.advance(Batch(batch.steps[span], [end - begin], [keep], timespans), own))
+    return np.concatenate(outputs), own.states
+
+
 def assert_matches_reference(backend, graph, batch, carry, tolerance=2e-5):
     expected_carry = Carry.join([carry])
     expected = ReferenceBackend(graph).advance(batch, expected_carry)

@@ -11,7 +11,9 @@ import numpy as np
 
 from rnnserve._native import Engine, available_variants
 from rnnserve.backends.contract import Speed
+from rnnserve.backends.fixed_point import FixedPoint, fixed_point_weights, to_fixed_point
 from rnnserve.compiler.lowering import lower
+from rnnserve.compiler.operations import Operation
 from rnnserve.errors import LoadError
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.graph import Graph
@@ -42,8 +44,16 @@ class CpuBackend:
     failure: str | None = None
     speed: Speed | None = None
 
-    def __init__(self, graph: Graph, threads: int | None = None, variant: str | None = None) -> None:
+    def __init__(
+        self, graph: Graph, threads: int | None = None, variant: str | None = None, int16: bool = False
+    ) -> None:
         program = lower(graph)
+        chosen = fixed_point_weights(program) if int16 else set()
+        self.int16_products = len(chosen)
+
+        def in_fixed_point(op: Operation, weight: Array) -> FixedPoint | None:
+            return to_fixed_point(weight) if (op, id(weight)) in chosen else None
+
         available = available_variants()
         self.kernels = variant or os.environ.get("RNNSERVE_CPU_KERNELS") or available[0]
         if self.kernels not in available:
@@ -52,7 +62,8 @@ class CpuBackend:
         # An output with fewer steps than another leaves some of its rows unwritten.
         self._allocate = np.zeros if len(program.signature.outputs) > 1 else np.empty
         # Threads that share a step spin between steps, so each needs a whole core.
-        self._engine = Engine(self.kernels, min(threads or usable_cores(), 1024), int(_core_time()), program)
+        threads, whole_cores = min(threads or usable_cores(), 1024), int(_core_time())
+        self._engine = Engine(self.kernels, threads, whole_cores, program, in_fixed_point)
 
     def advance(self, batch: Batch, carry: Carry) -> Array:
         outputs = self._allocate((sum(batch.keep), self._columns), np.float32)

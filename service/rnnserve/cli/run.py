@@ -25,7 +25,7 @@ from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.generation.generation import MAX_HORIZON, Generation
 from rnnserve.model.request.prepare import prepare
 from rnnserve.model.request.sequences import pack_sequences
-from rnnserve.model.signature import Signature
+from rnnserve.model.signature import Precision, Signature
 from rnnserve.tables.model import TableModel
 from rnnserve.tables.options import Options, read_options
 from rnnserve.text import decode
@@ -51,6 +51,13 @@ def run(
     strict: Annotated[
         bool, typer.Option(envvar="RNNSERVE_STRICT", help="Refuse a model that needs assumptions.")
     ] = True,
+    precision: Annotated[
+        Precision | None, typer.Option(envvar="RNNSERVE_PRECISION", help="Of the CPU's large products.")
+    ] = None,
+    max_precision_error: Annotated[
+        float | None,
+        typer.Option(envvar="RNNSERVE_MAX_PRECISION_ERROR", help="The share of an output's range that int16 may cost."),
+    ] = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A file to write; a table's is .csv, .tsv or .parquet.")
     ] = None,
@@ -114,7 +121,7 @@ def run(
             raise InputError("these options are for a CSV, TSV or Parquet file, not for a request or a pipe")
         if output and output.exists() and request.exists() and output.samefile(request):
             raise InputError("it is also the output; write to another file")
-    model = load(path, device, threads, strict=strict)
+    model = load(path, device, threads, strict=strict, precision=precision, max_precision_error=max_precision_error)
     with _written(output) as draft:
         if is_table:
             _run_table(model, request, options, draft)

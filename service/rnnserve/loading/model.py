@@ -15,7 +15,7 @@ from rnnserve.model.overflow import check_finite
 from rnnserve.model.request.prepare import States, Timespans
 from rnnserve.model.request.sequences import Sequences, prepare_arrays
 from rnnserve.model.result import Result, to_result
-from rnnserve.model.signature import Port, Signature
+from rnnserve.model.signature import Port, Precision, Signature
 from rnnserve.model.tensors import Array
 
 OutputSteps = Literal["all", "last", "none"]
@@ -33,6 +33,7 @@ class Model:
         self.sample: Sample | None = None  # for the page
         self.description: str | None = None
         self.public_table: bytes | None = None
+        self.precision_error: float | None = None  # of int16, as measured at load
 
     @property
     def fingerprint(self) -> str:
@@ -41,6 +42,10 @@ class Model:
     @property
     def device(self) -> str:
         return self.backend.device
+
+    @property
+    def precision(self) -> Precision:
+        return "float32" if self.precision_error is None else "int16"
 
     def run(
         self,
@@ -117,6 +122,8 @@ class Model:
             ],
             "device": self.backend.device,
             "kernels": self.backend.kernels,
+            "precision": self.precision,
+            **({} if self.precision_error is None else {"precision_error": self.precision_error}),
             "fingerprint": signature.fingerprint,
             "assumptions": list(self.assumptions),
             **{key: value for key, value in stated.items() if value},

@@ -14,6 +14,7 @@ ANY_TOKEN = 2**31 - 1  # the vocabulary of a graph that does not show its own
 
 Distribution = Literal["normal", "student_t"]
 LastRun = Literal["darts", "neuralforecast"]
+Precision = Literal["float32", "int16"]
 
 
 class Port(NamedTuple):
@@ -108,6 +109,11 @@ class Signature:
             return True
         is_v1 = isinstance(fingerprint, str) and fingerprint.startswith("v1-")
         return is_v1 and self.streamable and self.v1_fingerprint is not None and fingerprint == self.v1_fingerprint()
+
+    def nearest_length(self, steps: int) -> int:
+        """Of those that a sequence may have."""
+        ceilings = filter(None, (self.longest and self.longest.steps, self.max_position))
+        return min([max(steps, self.shortest.steps if self.shortest else 1), *ceilings])
 
     def output_rows(self, lengths: list[int]) -> list[int]:
         """For each sequence, the steps of its longest output."""

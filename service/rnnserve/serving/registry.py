@@ -20,6 +20,7 @@ from rnnserve.loading.discovery.files import is_manifest, model_files
 from rnnserve.loading.example.sample import Sample
 from rnnserve.loading.loader import open_located, open_model
 from rnnserve.loading.model import Model
+from rnnserve.loading.precision import Asked
 from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.signature import Signature
 from rnnserve.serving.batcher import Batcher
@@ -118,7 +119,9 @@ class Registry:
         started, stamps = time.time_ns(), {file: stamp_of(file) for file in model_files(found.path)}
         opened = (open_model if found.numbered else open_located)(found.path)
         opened = replace(opened, manifest=replace(opened.manifest, name=key.name))
-        model, opener, *_ = load_opened(opened, self._settings.device, self._threads, self._settings.strict)
+        settings = self._settings
+        asked = Asked(settings.precision, settings.max_precision_error)
+        model, opener, *_ = load_opened(opened, settings.device, self._threads, settings.strict, asked)
         for file in set(opened.files) - stamps.keys():  # found only by reading, so it may have changed since
             stamp = stamp_of(file)
             stamps[file] = stamp if stamp and stamp[-1] < started else None
@@ -129,11 +132,12 @@ class Registry:
         self._stage(key, found, model)
         backend, signature = model.backend, model.signature
         kinds = " > ".join(layer["type"] for layer in model.info()["layers"]) or "its own graph"
+        narrow = "" if model.precision_error is None else f", int16 with an error of {model.precision_error:g}"
         return Staged(
             stamps,
-            f"{backend.device} ({backend.kernels}), {signature.fingerprint}: {kinds}",
+            f"{backend.device} ({backend.kernels}{narrow}), {signature.fingerprint}: {kinds}",
             frozenset(filter(has.get, has)),
-            pickle.dumps(parts) if self._settings.processes > 1 else None,
+            pickle.dumps(parts) if settings.processes > 1 else None,
         )
 
     def stage_copy(self, key: Key, found: Found, copy: bytes) -> None:
@@ -205,12 +209,13 @@ def _warm(model: Model) -> None:
 
 def _notes(model: Model) -> dict[str, object]:
     """What is only shown, and changes no answer."""
-    return {name: getattr(model, name) for name in ("assumptions", "sample", "description", "public_table")}
+    names = "assumptions", "sample", "description", "public_table", "precision_error"
+    return {name: getattr(model, name) for name in names}
 
 
 def _identity(model: Model) -> tuple[object, ...]:
     """With what a manifest may change without changing the fingerprint."""
-    signature, place = model.signature, (model.device, type(model.backend))
+    signature, place = model.signature, (model.device, type(model.backend), model.precision)
     lengths = signature.shortest, signature.longest, signature.streamable
     windows = signature.window, signature.keep_state, signature.last_run, signature.file_steps, signature.example_steps
     meaning = signature.names, signature.horizon, signature.distribution, signature.lead, signature.same_units

@@ -12,6 +12,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from rnnserve.backends.cpu import usable_cores
 from rnnserve.errors import LoadError
 from rnnserve.loading.remote.limits import Limits
+from rnnserve.model.signature import Precision
 
 MIB = 1 << 20
 
@@ -49,6 +50,10 @@ class Settings(BaseSettings):
     """Processes that answer requests. auto is one for each thread, up to 8, or 4 with --device cuda."""
     strict: bool = True
     """Refuse a model whose numbers depend on a setting that nothing states; --no-strict takes the usual values."""
+    precision: Precision | None = None
+    """int16 makes the CPU's large products faster and less exact. float32, unless a manifest says otherwise."""
+    max_precision_error: Amount | None = None
+    """Refuse a model if int16 changes an output by more than this share of its range; 0.01 if not given."""
     demos_if_empty: bool = False
     """Serve the demos when every PATH is an empty folder."""
     watch: bool = False

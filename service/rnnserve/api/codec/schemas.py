@@ -6,7 +6,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, WithJsonSche
 
 from rnnserve.model.generation.options import Generate
 from rnnserve.model.request.prepare import MAX_POSITION
-from rnnserve.model.signature import Distribution, LastRun
+from rnnserve.model.signature import Distribution, LastRun, Precision
 
 
 def list_of(item: dict[str, Any], **bounds: int) -> dict[str, Any]:
@@ -142,6 +142,10 @@ class ModelInfo(Body):
     layers: list[LayerInfo]
     device: str
     kernels: str
+    precision: Precision
+    """Of its large matrix products."""
+    precision_error: float | None = None
+    """For int16: the largest change in an output at load, as a share of that output's range."""
     fingerprint: str
     assumptions: list[str]
     """What the model's files do not say, and nothing has confirmed."""

@@ -59,8 +59,7 @@ def seconds(gpu: Device, action: Callable[[], object]) -> float:
 
 def zeros(signature: Signature, rows: int, steps: int) -> Batch:
     """As near to that length as the model allows, with each row's last output."""
-    shortest, longest = (limit and limit.steps for limit in (signature.shortest, signature.longest))
-    steps = min(max(steps, shortest or 1), longest or 1 << 30, signature.max_position or 1 << 30)
+    steps = signature.nearest_length(steps)
     return Batch(np.zeros((rows * steps, signature.input_columns), np.float32), [steps] * rows, [1] * rows)
 
 

@@ -13,7 +13,7 @@ from rnnserve.loading.manifest.onnx_table import OnnxTable
 from rnnserve.loading.manifest.reading import named_file, read_table
 from rnnserve.loading.manifest.values import Count, Expect, File, Flag, Name, Names, Prefix, Text, as_word, check_table
 from rnnserve.loading.manifest.writing import ENTRY_LISTS
-from rnnserve.model.signature import Distribution, LastRun
+from rnnserve.model.signature import Distribution, LastRun, Precision
 
 MAX_ENTRIES = 1000
 
@@ -34,6 +34,8 @@ _Columns = Annotated[tuple[str, ...], Expect(f"{_TEXTS}, which differ and are no
 _Tolerance = Annotated[float, Expect("a number from 0", strict=True, ge=0, allow_inf_nan=False)]
 _Distribution = Annotated[Distribution, Expect('"normal" or "student_t"', as_word)]
 _LastRun = Annotated[LastRun, Expect('"darts" or "neuralforecast"', as_word)]
+_Precision = Annotated[Precision, Expect('"float32" or "int16"', as_word)]
+_Share = Annotated[float, Expect("a number above 0", strict=True, gt=0, allow_inf_nan=False)]
 _Runtime = Annotated[Literal["auto", "native", "onnxruntime"], Expect('"auto" or "native" or "onnxruntime"', as_word)]
 
 
@@ -79,6 +81,8 @@ class Manifest:
     ignore: Annotated[tuple[Prefix, ...], Expect(_TEXTS, after=_without_blanks)] = ()  # tensors unused on purpose
     allow_unused: Flag = True  # False: any other unused tensor stops the load
     runtime: _Runtime = "auto"
+    precision: _Precision | None = None  # None: as the server or the caller says
+    max_precision_error: _Share | None = None
     onnx: OnnxTable = field(default_factory=OnnxTable)
     file_settings: Mapping[str, Any] = field(default_factory=dict)  # for a file that describes itself
 

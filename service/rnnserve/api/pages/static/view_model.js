@@ -48,7 +48,7 @@ function facts(model) {
   return {
     input: takesTokens(model) ? `${model.vocabulary_size} kinds of token` : `${model.input_size} a step`,
     output: `${model.output_size} a ${model.pooled ? "sequence" : "step"}`,
-    "runs on": `${model.device}, ${model.kernels}`,
+    "runs on": `${model.device}, ${model.kernels}, ${model.precision}`,
     streams: model.streamable ? "yes" : "no",
     fingerprint: model.fingerprint,
   };

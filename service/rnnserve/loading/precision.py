@@ -1,0 +1,116 @@
+"""Moves a model that has passed its checks to 16-bit products, if that is asked for and changes its outputs little."""
+
+from dataclasses import dataclass
+from functools import partial
+from math import inf
+from typing import get_args
+
+import numpy as np
+
+from rnnserve.backends.contract import Backend
+from rnnserve.backends.cpu import CpuBackend
+from rnnserve.errors import LoadError
+from rnnserve.loading.example.comparison import Example
+from rnnserve.loading.loader import Opened
+from rnnserve.loading.manifest.file import Manifest
+from rnnserve.loading.runtime import Loaded
+from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.graph import Graph
+from rnnserve.model.request.sequences import prepare_arrays
+from rnnserve.model.result import output_of
+from rnnserve.model.signature import Precision, Signature
+from rnnserve.model.tensors import Array
+from rnnserve.model.tolerance import Tolerance, compare
+
+DEFAULT_MAX_ERROR = 0.01
+_SEQUENCES, _STEPS = 16, 256  # that are made up: enough for an error to build up, and for a pooled output to vary
+_LEAST_RANGE = 1e-3  # added to each range, or mere rounding would count as a large error in a column that hardly moves
+
+
+@dataclass(frozen=True)
+class Asked:
+    """By a flag or an argument, and so for every model. None leaves it to each manifest."""
+
+    precision: Precision | None = None
+    max_precision_error: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.precision not in (None, *get_args(Precision)):
+            raise LoadError(f'precision is {self.precision!r}; expected "float32" or "int16"')
+        bound = self.max_precision_error
+        if bound is not None and not (isinstance(bound, int | float) and 0 < bound < inf):
+            raise LoadError(f"max_precision_error is {bound!r}; expected a number above 0")
+
+    def wants_int16(self, manifest: Manifest) -> bool:
+        stated = {self.precision, manifest.precision}
+        return "int16" in stated and "float32" not in stated
+
+
+def with_precision(loaded: Loaded, opened: Opened, asked: Asked, threads: int | None) -> Loaded:
+    if not asked.wants_int16(opened.manifest):
+        return loaded
+    model, graph = loaded.model, loaded.model.graph
+
+    def left_in_float32(why: str) -> Loaded:
+        return loaded._replace(notices=[*loaded.notices, f"it stays in float32, since {why}"])
+
+    if not isinstance(graph, Graph):
+        return left_in_float32("it runs on onnxruntime")
+    if model.device != "cpu":
+        return left_in_float32("it runs on a GPU")
+    narrow = CpuBackend(graph, threads, int16=True)
+    if not narrow.int16_products:
+        return left_in_float32("it has no product that would gain from int16")
+
+    batch = _trial_batch(model.signature, opened.example)
+    error, where = _largest_error(model.signature, batch, narrow, model.backend)
+    bound = opened.manifest.max_precision_error or asked.max_precision_error or DEFAULT_MAX_ERROR
+    if not error <= bound:
+        raise LoadError(
+            f"{opened.path}: int16 changes {where} by {error:.2g} of its range, and {bound:g} is allowed. "
+            'Put precision = "float32" in its manifest, or raise max_precision_error to accept that'
+        )
+    model.backend, model.precision_error = narrow, float(f"{error:.2g}")
+    return loaded._replace(opener=partial(_open_in_int16, graph))
+
+
+def _open_in_int16(graph: Graph, device: str, threads: int | None) -> Backend:
+    """Whatever `auto` would choose this time, so that all workers give the same numbers."""
+    return CpuBackend(graph, threads, int16=True)
+
+
+def _trial_batch(signature: Signature, example: Example | None) -> Batch:
+    """The example's sequences, and long ones made of its steps in random order; or else of standard normal noise."""
+    rng, length = np.random.default_rng(0), signature.nearest_length(signature.window or _STEPS)
+    lengths = [length] * _SEQUENCES
+    if example is None:
+        return Batch(_noise(signature, rng, sum(lengths)), lengths, signature.output_rows(lengths))
+    timespans, extra_inputs = map(example.options.get, ("timespans", "extra_inputs"))
+    given = prepare_arrays(signature, example.sequences, None, timespans, "all", extra_inputs, False)[0]
+    order = np.concatenate([np.arange(len(given.steps)), rng.integers(len(given.steps), size=sum(lengths))])
+    lengths = [*given.lengths, *lengths]
+    timespans = None if given.timespans is None else given.timespans[order]
+    return Batch(given.steps[order], lengths, signature.output_rows(lengths), timespans)
+
+
+def _noise(signature: Signature, rng: np.random.Generator, count: int) -> Array:
+    steps = rng.standard_normal((count, signature.input_columns), np.float32)
+    for port in signature.inputs:
+        if port.vocabulary_size:
+            steps.view(np.int32)[:, port.columns] = rng.integers(0, port.vocabulary_size, (count, 1))
+    return steps
+
+
+def _largest_error(signature: Signature, batch: Batch, narrow: Backend, exact: Backend) -> tuple[float, str]:
+    """As a share of the range of the output's column in which it is."""
+    answers = [each.advance(batch, Carry.first(signature, len(batch.lengths))) for each in (narrow, exact)]
+    found = []
+    for port in signature.outputs:
+        actual, expected = (output_of(port, batch, each)[1].astype(np.float64) for each in answers)
+        is_answered = np.isfinite(expected).all(axis=1)
+        if not is_answered.any():
+            raise LoadError("int16 cannot be checked, since float32 overflows on made-up input; add an `example`")
+        actual, expected = actual[is_answered], expected[is_answered]
+        worst = compare(actual, expected, Tolerance(np.ptp(expected, axis=0) + _LEAST_RANGE, of_value=_LEAST_RANGE))
+        found.append((worst.ratio, f"column {worst.flat_index % port.size} of {port.name!r}"))
+    return max(found)
