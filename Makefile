@@ -3,6 +3,8 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 WAYS ?= app workers
 KERNELS := $(shell find kernels -type f)
+# Many containers set it. The tests start hundreds of processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test test-ways test-browser test-clients test-cuda test-export test-lowest test-sanitized test-arm lint fixtures bench bench-gpu soak fuzz
 
@@ -70,7 +72,6 @@ fuzz: .venv/group-test
 
 .venv/installed: pyproject.toml $(KERNELS) | compiler .venv/created
 	$(PIP) --editable '.[grpc,keras,onnxruntime,remote,tables,valkey]'
-	@$(BIN)/python -m compileall -q service
 	@touch $@
 
 .venv/group-%: pyproject.toml | .venv/installed

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # in each process that a test starts, a second thread would spin for a while
 
 pytest.register_assert_rewrite("tests.support")
 
