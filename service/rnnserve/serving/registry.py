@@ -201,7 +201,7 @@ def stamp_of(file: Path) -> Stamp | None:
 
 def _warm(model: Model) -> None:
     signature = model.signature
-    length = signature.shortest.steps if signature.shortest else 1
+    length = signature.nearest_length(1)
     batch = Batch(np.zeros((length, signature.input_columns), np.float32), [length], [1])
     with suppress(InputError):  # zeros need not be a valid request for an ONNX graph
         model.backend.advance(batch, Carry.first(signature, 1))

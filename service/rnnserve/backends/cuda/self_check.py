@@ -27,10 +27,9 @@ _LARGEST = 1e30  # past this, float32 may overflow where the reference does not
 class SelfCheck:
     def __init__(self, graph: Graph, tolerance: float, least_lengths: tuple[int, ...] = LENGTHS) -> None:
         rng, signature = np.random.default_rng(0), graph.signature
-        shortest, longest = (limit and limit.steps for limit in (signature.shortest, signature.longest))
-        lengths = [length + (shortest or 1) - 1 for length in least_lengths]
-        lengths = [min(length, longest or length, signature.max_position or length) for length in lengths]
-        if signature.overhead_steps or shortest:  # the reference is slow, and these may be long
+        shortest = signature.nearest_length(1)
+        lengths = [signature.nearest_length(length + shortest - 1) for length in least_lengths]
+        if signature.overhead_steps or signature.shortest:  # the reference is slow, and these may be long
             lengths = lengths[:2]
         count, total = len(lengths), sum(lengths)
         self.steps = total

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -11,9 +11,6 @@ from rnnserve.errors import LoadError
 from rnnserve.formats.files import read_text
 from rnnserve.formats.messages import unknown
 from rnnserve.loading.example.comparison import Example, Values
-
-if TYPE_CHECKING:
-    pass
 
 MAX_EXAMPLE_BYTES = 64 << 20
 

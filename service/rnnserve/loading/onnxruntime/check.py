@@ -40,8 +40,7 @@ def difference(source: OnnxSource, limits: Limits) -> str | None:
     assert built.graph is not None
     signature = built.graph.signature
     sizes = {mark.is_time: mark for marks in ends[signature.inputs[0].name].marks for mark in marks}
-    steps = max(_STEPS, 2 * signature.shortest.steps) if signature.shortest else _STEPS
-    steps = min(steps, signature.longest.steps if signature.longest else steps, signature.max_position or steps)
+    steps = signature.nearest_length(max(_STEPS, 2 * signature.nearest_length(1)))
     rows, steps = (
         1 if (mark := sizes.get(is_time)) is None else usual if mark.dynamic else mark.size
         for is_time, usual in ((False, _ROWS), (True, steps))
