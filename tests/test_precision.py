@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tracemalloc
 from dataclasses import replace
 
 import numpy as np
@@ -72,6 +73,25 @@ def test_a_model_that_it_harms_is_refused_until_the_bound_is_raised(tmp_path, rn
     assert load(tmp_path, precision="int16", max_precision_error=5).info()["precision_error"] > 0.01
     assert load(tmp_path, "max_precision_error = 5", precision="int16", max_precision_error=0.01).precision == "int16"
     assert load(tmp_path, 'precision = "float32"', precision="int16").precision == "float32"
+
+
+def test_small_outputs_do_not_hide_the_harm(tmp_path, rng):
+    cell, head = CELLS["gru"](rng, 3, 64), linear(rng, 64, 2)
+    gru = layers.Recurrent(directions=(layers.Direction(cell=replace(cell, hidden_weight=9 * cell.hidden_weight)),))
+    save_weights(tmp_path / "net.safetensors", rnn=gru, fc=replace(head, weight=head.weight / 1e6, bias=0 * head.bias))
+    with pytest.raises(rnnserve.LoadError, match="int16 changes"):
+        rnnserve.load(save_manifest(tmp_path, "gru:rnn", "linear:fc"), "cpu", precision="int16")
+
+
+def test_the_check_does_not_hold_all_the_outputs_of_a_wide_head(tmp_path, rng):
+    save_weights(tmp_path / "net.safetensors", rnn=recurrent(rng, "gru", 3, 48), fc=linear(rng, 48, 1000))
+    manifest = save_manifest(tmp_path, "gru:rnn", "linear:fc")
+    tracemalloc.start()
+    try:
+        assert rnnserve.load(manifest, "cpu", precision="int16").precision == "int16"
+        assert tracemalloc.get_traced_memory()[1] < 16 * 256 * 1000 * 4
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_example_gives_the_inputs_their_scale_and_need_not_be_long(tmp_path, rng):

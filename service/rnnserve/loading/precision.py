@@ -1,7 +1,9 @@
 """Moves a model that has passed its checks to 16-bit products, if that is asked for and changes its outputs little."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from math import inf
 from typing import get_args
 
@@ -20,11 +22,10 @@ from rnnserve.model.request.sequences import prepare_arrays
 from rnnserve.model.result import output_of
 from rnnserve.model.signature import Precision, Signature
 from rnnserve.model.tensors import Array
-from rnnserve.model.tolerance import Tolerance, compare
 
 DEFAULT_MAX_ERROR = 0.01
 _SEQUENCES, _STEPS = 16, 256  # that are made up: enough for an error to build up, and for a pooled output to vary
-_LEAST_RANGE = 1e-3  # added to each range, or mere rounding would count as a large error in a column that hardly moves
+_WIDENING = 1e-3  # of each range, or mere rounding would count as a large error in a column that hardly moves
 
 
 @dataclass(frozen=True)
@@ -101,16 +102,41 @@ def _noise(signature: Signature, rng: np.random.Generator, count: int) -> Array:
     return steps
 
 
+def _sequences(batch: Batch) -> Iterator[Batch]:
+    for end, length, keep in zip(accumulate(batch.lengths), batch.lengths, batch.keep, strict=True):
+        rows = slice(end - length, end)
+        yield Batch(batch.steps[rows], [length], [keep], None if batch.timespans is None else batch.timespans[rows])
+
+
+class _Columns:
+    """Of one output, so far: the ends of each column's range, and its largest change."""
+
+    def __init__(self, size: int) -> None:
+        self.low, self.high, self.change = np.full(size, inf), np.full(size, -inf), np.zeros(size)
+
+    def add(self, actual: Array, expected: Array) -> None:
+        is_answered = np.isfinite(expected).all(axis=1)
+        actual, expected = actual[is_answered], expected[is_answered]
+        self.low = np.minimum(self.low, expected.min(0, initial=inf))
+        self.high = np.maximum(self.high, expected.max(0, initial=-inf))
+        with np.errstate(over="ignore"):
+            self.change = np.maximum(self.change, np.abs(actual - expected).max(0, initial=0))
+
+    def worst(self) -> tuple[float, int]:
+        if (self.low > self.high).any():
+            raise LoadError("int16 cannot be checked, since float32 overflows on made-up input; add an `example`")
+        sizes = np.maximum(-self.low, self.high)
+        ranges = self.high - self.low + _WIDENING * (sizes + min(1, sizes.max()))
+        errors = np.where(np.isnan(self.change), inf, self.change) / np.maximum(ranges, 1e-100)
+        return float(errors.max()), int(errors.argmax())
+
+
 def _largest_error(signature: Signature, batch: Batch, narrow: Backend, exact: Backend) -> tuple[float, str]:
     """As a share of the range of the output's column in which it is."""
-    answers = [each.advance(batch, Carry.first(signature, len(batch.lengths))) for each in (narrow, exact)]
-    found = []
-    for port in signature.outputs:
-        actual, expected = (output_of(port, batch, each)[1].astype(np.float64) for each in answers)
-        is_answered = np.isfinite(expected).all(axis=1)
-        if not is_answered.any():
-            raise LoadError("int16 cannot be checked, since float32 overflows on made-up input; add an `example`")
-        actual, expected = actual[is_answered], expected[is_answered]
-        worst = compare(actual, expected, Tolerance(np.ptp(expected, axis=0) + _LEAST_RANGE, of_value=_LEAST_RANGE))
-        found.append((worst.ratio, f"column {worst.flat_index % port.size} of {port.name!r}"))
-    return max(found)
+    outputs = [(port, _Columns(port.size)) for port in signature.outputs]
+    for sequence in _sequences(batch):  # all at once, a language model's logits would take gigabytes
+        answers = [each.advance(sequence, Carry.first(signature, 1)) for each in (narrow, exact)]
+        for port, columns in outputs:
+            columns.add(*(output_of(port, sequence, each)[1] for each in answers))
+    error, column, name = max((*columns.worst(), port.name) for port, columns in outputs)
+    return error, f"column {column} of {name!r}"
