@@ -140,6 +140,11 @@ def test_a_bad_setting(tmp_path, reference, top, options, words):
         load(tmp_path / "gru", top, **options)
 
 
+def test_inspect_checks_the_precision_that_a_manifest_states(tmp_path, reference):
+    error = load(tmp_path / "gru", 'precision = "int16"').info()["precision_error"]
+    assert f"In int16, its outputs change by up to {error:g} of" in run_cli("inspect", tmp_path / "gru").stdout
+
+
 def test_a_reload_changes_the_precision_and_keeps_the_fingerprint(tmp_path, reference):
     with TestClient(rnnserve.create_app(tmp_path, device="cpu", repository_control=True)) as http:
         before = http.get("/v1/models/gru").json()

@@ -7,9 +7,9 @@
 
 #include "tiles.h"
 
-#if defined(__AVX512VNNI__)
+#if RNNSERVE_LANES == 16 && defined(__AVX512VNNI__)
 #define RNNSERVE_VNNI(...) _mm512_dpwssd_epi32(__VA_ARGS__)
-#elif defined(__AVXVNNI__)
+#elif RNNSERVE_LANES == 8 && defined(__AVXVNNI__)
 #define RNNSERVE_VNNI(...) _mm256_dpwssd_avx_epi32(__VA_ARGS__)
 #elif RNNSERVE_LANES == 16 && defined(__AVX512BW__)
 #define RNNSERVE_PAIRS(...) _mm512_madd_epi16(__VA_ARGS__)

@@ -16,7 +16,6 @@ from rnnserve.model.batch import Batch, Carry
 from rnnserve.model.functions import IDENTITY, RELU
 from rnnserve.model.layers.cells import RnnCell
 from rnnserve.model.primitives import Argument, Carried, Dot, Step
-from tests.support.cells import graph_of
 from tests.support.chains import (
     BOTH,
     CELLS,
@@ -31,7 +30,6 @@ from tests.support.chains import (
 )
 
 TOLERANCE = 1e-3  # a few roundings to 12 bits
-KINDS = [kind for kind in CELLS if kind != "ltc"]  # which has no product of its state
 
 
 @pytest.fixture(params=available_variants(), scope="module")
@@ -53,18 +51,17 @@ def in_int16(graph, variant=None, threads=1):
     return backend
 
 
+def on_tokens(rng, layer, inputs):
+    """After an embedding, even a cell with no bound on its state is in int16."""
+    return chain([layers.Embedding(table=rng.normal(size=(11, inputs))), layer])
+
+
 def product_alone(weight):
     """A cell whose output is `weight` times its state."""
-    size = len(weight)
-    zeros = np.zeros((1, size))
-    cell = RnnCell(
-        input_weight=zeros[..., None],
-        hidden_weight=weight[None],
-        input_bias=zeros,
-        hidden_bias=zeros,
-        activation=IDENTITY,
-    )
-    return chain([layers.Recurrent(directions=(layers.Direction(cell=cell),))])
+    zeros = np.zeros((1, len(weight)))
+    biases = {"input_bias": zeros, "hidden_bias": zeros}
+    cell = RnnCell(input_weight=zeros[..., None], hidden_weight=weight[None], **biases, activation=IDENTITY)
+    return on_tokens(np.random.default_rng(0), layers.Recurrent(directions=(layers.Direction(cell=cell),)), 1)
 
 
 def multiplied(backend, states):
@@ -84,10 +81,10 @@ def assert_bits_are_the_same_alone(backend, graph, batch, carry, cuts=()):
 
 @pytest.mark.usefixtures("at_any_size")
 class TestSmallProductsToo:
-    @pytest.mark.parametrize("kind", KINDS)
+    @pytest.mark.parametrize("kind", CELLS)
     def test_every_cell(self, rng, variant, kind):
         for hidden in (2, 16, 33):
-            graph = chain([recurrent(rng, kind, 3, hidden, BOTH)])
+            graph = on_tokens(rng, recurrent(rng, kind, 3, hidden, BOTH), 3)
             assert_matches_reference(in_int16(graph, variant), graph, *random_work(rng, graph, [3, 9, 1]), TOLERANCE)
 
     def test_every_tile_shape(self, rng, variant):
@@ -99,14 +96,15 @@ class TestSmallProductsToo:
 
     @settings(max_examples=40)
     @given(
-        name=st.sampled_from([*KINDS, "stack", "bidirectional", "tokens", "pool_mean"]),
+        name=st.sampled_from([*CELLS, "stack", "bidirectional", "tokens", "pool_mean"]),
         lengths=st.lists(st.integers(1, 20), min_size=1, max_size=15),
         cuts=st.lists(st.integers(0, 20), max_size=3),
         seed=st.integers(0, 2**32),
     )
     def test_answers_are_bit_identical_alone_batched_and_chunked(self, variant, name, lengths, cuts, seed):
         rng = np.random.default_rng(seed)
-        graph = chain(CHAINS[name](rng) if name in CHAINS else [recurrent(rng, name, 6, int(rng.integers(2, 70)))])
+        hidden = int(rng.integers(2, 70))
+        graph = chain(CHAINS[name](rng)) if name in CHAINS else on_tokens(rng, recurrent(rng, name, 6, hidden), 6)
         assert_bits_are_the_same_alone(in_int16(graph, variant), graph, *random_work(rng, graph, lengths), cuts)
 
     @pytest.mark.parametrize("poison", [np.nan, np.inf, -np.inf])
@@ -147,9 +145,8 @@ def test_the_error_is_that_of_about_twelve_bits_in_each_row_and_for_each_output(
 def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng, variant, kind, hidden):
     """Also from a state that is beyond 1 and comes back, or that keeps crossing it."""
     for reverse, lengths, size in [((False,), [9, 9, 2], 1), ((False,), [14, 14], 8), (BOTH, [7, 7], 2)]:
-        graph = chain([recurrent(rng, kind, 3, hidden, reverse)])
+        graph = on_tokens(rng, recurrent(rng, kind, 3, hidden, reverse), 3)
         backend, (batch, carry) = in_int16(graph, variant), random_work(rng, graph, lengths)
-        batch.steps *= 2
         carry.states *= size
         assert_matches_reference(backend, graph, batch, Carry.join([carry]), TOLERANCE)
         for cuts in [(), (1, 2, 5)]:
@@ -166,14 +163,20 @@ def test_threads_do_not_change_answers(rng, variant, hidden, lengths, monkeypatc
     assert [each.tobytes() for each in others] == [first.tobytes()] * 2
 
 
-def hand_written(rng, reads_its_input):
+def hand_written(rng):
     x, state = Argument(size=100), Carried(size=100, initial=np.zeros(100, np.float32))
 
     def dot(term):
         return Dot(size=100, operands=(term,), weight=weights(rng, 100, 100).astype("f"), bias=np.zeros(100, "f"))
 
-    after = dot(x) + dot(state * x if reads_its_input else state) * state
-    return graph_of(Step.of([x], {state: after}, after))
+    after = dot(x) + dot(state) * state
+    return layers.Scan(step=Step.of([x], {state: after}, after))
+
+
+def started_from_an_input(rng):
+    builder = Builder()
+    x, start = builder.input(size=3), builder.input("start", 64, "sequence")
+    return builder.finish({"output": builder.add(recurrent(rng, "gru", 3, 64), x, start_hidden=start)})
 
 
 def beside_the_input(rng):
@@ -193,8 +196,11 @@ def beside_the_input(rng):
         (lambda rng: chain([linear(rng, 9, 100), layers.Activation(function=RELU), recurrent(rng, "gru", 100, 64)]), 1),
         (lambda rng: chain([layers.Embedding(table=rng.normal(size=(11, 64))), recurrent(rng, "gru", 64, 64)]), 2),
         (beside_the_input, 0),
-        (lambda rng: hand_written(rng, False), 1),
-        (lambda rng: hand_written(rng, True), 0),
+        (started_from_an_input, 0),
+        (lambda rng: chain([recurrent(rng, "rnn_relu", 3, 100), linear(rng, 100, 100)]), 0),
+        (lambda rng: on_tokens(rng, recurrent(rng, "rnn_relu", 3, 100), 3), 1),
+        (lambda rng: chain([linear(rng, 3, 100), hand_written(rng), linear(rng, 100, 100)]), 0),
+        (lambda rng: chain([recurrent(rng, "gru", 3, 100), hand_written(rng)]), 3),
     ],
 )
 def test_small_products_and_those_of_raw_inputs_stay_in_float32(rng, make, products):

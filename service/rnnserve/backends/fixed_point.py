@@ -2,7 +2,7 @@
 
 kernels/cpu/fixed_point.cpp rounds the other operand, with one scale for each vector. That would lose the small columns
 of a vector whose columns differ greatly in size, as raw inputs may. So a product stays in float32 unless its input
-comes from recurrent states or embeddings alone.
+comes from embeddings, or from the states of cells whose activations are bounded.
 """
 
 from collections.abc import Iterator
@@ -14,12 +14,14 @@ import numpy as np
 from rnnserve.compiler import operations as ops
 from rnnserve.compiler.operations import Buffer, Operation, Program
 from rnnserve.compiler.routine import VectorStage
+from rnnserve.compiler.stages import Stage
 from rnnserve.model.primitives import Dot
 from rnnserve.model.tensors import Array
 
 _INT16_MAX, _INT32_MAX = 2**15 - 1, 2**31 - 1
 # With fewer, rounding the values and scaling the sums cost about what the product saves.
 MIN_INPUTS, MIN_OUTPUTS = 48, 96
+_BOUNDED = {"sigmoid", "hard_sigmoid", "tanh", "scaled_tanh", "softsign"}
 
 
 class FixedPoint(NamedTuple):
@@ -51,27 +53,28 @@ def fixed_point_weights(program: Program) -> set[tuple[Operation, int]]:
 
 
 def _safe_products(program: Program) -> Iterator[tuple[Operation, Array]]:
-    unscaled: set[Buffer] = set()  # computed from raw inputs, with no recurrence since
-    projected: set[Buffer] = set()  # by a product, as a cell's gates are
+    unscaled: set[Buffer] = set()  # computed from raw inputs, and not brought to one size since
     for op in program.operations:
-        reads = {each for each in op.buffers if each not in op.targets}
-        risky = {each for each in reads if each in unscaled or each.slot in (ops.STEPS, ops.TIMESPANS)}
+        reads = [op.source] if isinstance(op, ops.FusedScan) else set(op.buffers) - set(op.targets)
+        is_raw = any(each in unscaled or each.slot in (ops.STEPS, ops.TIMESPANS) for each in reads)
         match op:
             case ops.Gather():
-                continue
-            case ops.FusedScan():
-                for stage in op.cell.stages:
-                    yield op, stage.weight
-                    if stage.input_weight is not None and op.source not in risky:
-                        yield op, stage.input_weight
-                continue
-            case ops.Run() if risky <= (projected if op.routine.states else set()):
+                is_raw = False
+            case ops.FusedScan(cell=cell):
+                if not is_raw:
+                    yield from ((op, stage.input_weight) for stage in cell.stages if stage.input_weight is not None)
+                starts_raw = any(each.slot == ops.STATES for each in unscaled)
+                is_raw = starts_raw or (is_raw and not all(map(_is_bounded, cell.stages)))
+                if not is_raw:
+                    yield from ((op, stage.weight) for stage in cell.stages)
+            case ops.Run() if not is_raw:
                 terms = [stage.term for stage in op.routine.stages if isinstance(stage, VectorStage)]
                 yield from ((op, term.weight) for term in terms if isinstance(term, Dot))
-                continue
-            case ops.Matmul():
-                projected.add(op.target)
-                if not risky:
-                    yield op, op.weight
-        if risky:
+            case ops.Matmul() if not is_raw:
+                yield op, op.weight
+        if is_raw:
             unscaled.update(op.targets)
+
+
+def _is_bounded(stage: Stage) -> bool:
+    return {stage.options.gate.name, stage.options.candidate.name, stage.options.output.name} <= _BOUNDED

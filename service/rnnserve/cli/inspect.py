@@ -21,6 +21,7 @@ from rnnserve.loading.manifest.assemble import build_pieces
 from rnnserve.loading.manifest.draft import Draft, draft_for, write_command
 from rnnserve.loading.manifest.entries import GAP
 from rnnserve.loading.manifest.reading import find_file
+from rnnserve.loading.precision import Asked, with_precision
 from rnnserve.loading.remote.mirror import local_path, name_urls
 from rnnserve.loading.remote.url import read_location
 from rnnserve.model.graph import Graph, parameter_count
@@ -120,13 +121,14 @@ def _show_weights(path: Path) -> _Shown:
 
 
 def _show_model(opened: Opened) -> None:
-    model, _, _, notices, assembled, why = examine(opened, "cpu", 1)
+    model, _, _, notices, assembled, why = with_precision(examine(opened, "cpu", 1), opened, Asked(), 1)
     weights = opened.manifest.weights
     origin = f", weights from {weights} ({opened.source.tool})" if weights else ""
     _echo(f"{opened.path}: {f'model {model.name!r}{origin}' if is_manifest(opened.path) else opened.source.tool}")
     if not isinstance(model.graph, Graph):
         _echo(f"It runs on onnxruntime because {why}.")
-        _echo(f"\nState sizes {model.signature.extra_sizes}; fingerprint {model.fingerprint}")
+        state = f"State sizes {sizes}" if (sizes := model.signature.extra_sizes) else "No state"
+        _echo(f"\n{state}; fingerprint {model.fingerprint}")
     else:
         pieces = assembled.pieces if assembled else ()
         entries = [(piece.spec.prefix or "", piece.built.layers) for piece in pieces if piece.spec]
@@ -134,6 +136,8 @@ def _show_model(opened: Opened) -> None:
     _show_signature(model.signature)
     if opened.example is not None:
         _echo(f"The example {opened.example.path} matches.")
+    if model.precision_error is not None:
+        _echo(f"In int16, its outputs change by up to {model.precision_error:g} of their range.")
     _show_list("Assumptions", model.assumptions)
     _show_notices(notices)
 
