@@ -29,6 +29,16 @@ def test_a_slice_beyond_the_example_is_kept(limit, folder):
     assert_matches(model.run(x).outputs, module(x))
 
 
+def test_a_nan_in_forward_is_the_same_at_every_length(folder, caplog):
+    def forward(self, x):
+        return torch.where((x[..., :1] < 0).float().cumsum(1) > 0, torch.nan, self.fc(self.gru(x)[0]))
+
+    module, x = build(forward, gru=gru(), fc=head()), floats(2, 30).abs()
+    model = rnnserve.load(rnnserve.export(module, x[:, :20], folder), "cpu")
+    assert "long sequence" not in caplog.text
+    assert_matches(model.run(x).outputs, module(x))
+
+
 @pytest.mark.parametrize(
     ("body", "steps"),
     [

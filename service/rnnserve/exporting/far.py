@@ -5,6 +5,7 @@ must change evenly too, which x[:, :512], min(T, 512) and `if T > 512` do not.
 """
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
@@ -56,7 +57,10 @@ def compare_far(probed: ProbedModule) -> Far | None:
 def _change_evenly(runs: list[list[Any]]) -> bool:
     if len(set(map(len, runs))) > 1:
         return False
-    return all(near == middle == far or far - middle == middle - near for near, middle, far in zip(*runs, strict=True))
+    return all(
+        near == middle == far or far - middle == middle - near or all(map(math.isnan, (near, middle, far)))
+        for near, middle, far in zip(*runs, strict=True)
+    )
 
 
 def _calls(probed: ProbedModule, steps: int, most: int) -> list[_Call]:

@@ -205,6 +205,21 @@ def test_inspect_and_run(tmp_path, rng):
     assert_close(reply["outputs"][0], alone(lstm(), sequence), 2e-5)
 
 
+def stateless():
+    g = Graph()
+    return finish(g, y=g.Sin(g.input("x", ["n", "t", WIDTH])))
+
+
+def test_inspect_a_model_with_no_state(tmp_path):
+    assert "No state; fingerprint" in run_cli("inspect", install(tmp_path, stateless(), ONNXRUNTIME)).stdout
+
+
+def test_a_graph_that_cannot_be_native_gets_its_advice_once(tmp_path):
+    with pytest.raises(LoadError, match=r'Sin.*leave out runtime = "native"') as caught:
+        load(tmp_path, lstm(), 'runtime = "native"')
+    assert str(caught.value).count("on onnxruntime") == 1
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_a_damaged_file_is_served_or_refused_clearly(tmp_path, seed):
     rng, content = np.random.default_rng(seed), bytearray(lstm().SerializeToString())

@@ -35,7 +35,7 @@ class Scan(Layer):
         if not all(np.isfinite(tensor).all() for term in terms for tensor in _tensors(term)):
             raise LoadError(
                 "the cell's weights hold NaN, infinity or a number beyond float32; "
-                "training probably diverged, so use an earlier checkpoint"
+                "unless its code has such a constant, training probably diverged, so use an earlier checkpoint"
             )
 
     @property
