@@ -106,7 +106,7 @@ check_cpu() {
     stop
     start --env "RNNSERVE_PORT=$port"
     "${stream[@]}" || fail "a restart lost a stream"
-    for path in docs docs/page.js docs/swagger-ui-bundle.js; do
+    for path in docs docs/home.js docs/chart.js docs/swagger-ui-bundle.js; do
         curl --silent --fail --noproxy '*' --output /dev/null "http://127.0.0.1:$port/$path" || fail "no /$path"
     done
     stop
