@@ -38,7 +38,7 @@ spec:
               app.kubernetes.io/name: rnnserve
       containers:
         - name: rnnserve
-          image: rnnserve:0.1.0
+          image: rnnserve:0.2.0
           ports:
             - name: http
               containerPort: 8000

@@ -4,7 +4,7 @@ resources:
   - ../base
 images:
   - name: rnnserve
-    newTag: 0.1.0-cuda
+    newTag: 0.2.0-cuda
 patches:
   - path: deployment.yaml
   - path: autoscaler.yaml
