@@ -37,7 +37,7 @@ RNNSERVE_INLINE Terms plain_terms(const StageCall& call, int strip, int gates) {
   if (call.weight.fixed_point) return {{term_of(in.rows[0], {0, call.weight.depth}, nullptr, false)}, 1};
   const int depth = call.weight.depth, split = call.band ? own_columns(call, strip, gates).end : in.sizes[0];
   const Term rest = call.band ? term_of(in.rows[0], {split, depth}, nullptr, true) : Term{in.rows[1], split, depth - split, nullptr, true};
-  return {{term_of(in.rows[0], {0, split}, call.weight.start, false), rest}, split < depth ? 2 : 1};
+  return {{term_of(in.rows[0], {0, split}, call.weight.start(), false), rest}, split < depth ? 2 : 1};
 }
 
 // Returns this step's sums for `strips`, which are all in one band.
@@ -54,7 +54,7 @@ RNNSERVE_INLINE Rows multiply_and_look_ahead(const StageCall& call, int strip, i
     multiply_rows(2, weight, strip, strips, {{term_of(states, columns, start, false, true)}, 1}, 0, from_strip(out));
   };
   // A first step has nothing carried, so it reads both runs, and the next overwrites the sum that could not yet be right.
-  if (!odd || !call.look_ahead_valid) for_both_steps({0, own.first}, weight.start, lower);
+  if (!odd || !call.look_ahead_valid) for_both_steps({0, own.first}, weight.start(), lower);
   if (odd || !call.look_ahead_valid) for_both_steps({own.end, weight.depth}, nullptr, upper);
   const int now = odd;  // this step's row
   const Rows sums = from_strip({upper[now], 0});

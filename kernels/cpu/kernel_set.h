@@ -36,16 +36,17 @@ struct FixedPointKernels;
 // A [G, units, depth] weight and its bias. Output vector v holds gate v % G of units v / G * lanes onwards, so that a
 // unit's gates are computed together. Vectors are stored in pairs: [strips][depth][2][lanes].
 struct Packed {
-  const float* data;
-  const float* start;  // of each sum: the bias, or null in fixed point
+  const float *data, *bias;
   size_t strip_stride;
   int strips, depth;
   int grain;  // this many strips hold whole units
 
   // Null for float32. Otherwise `data` and `depth` are in pairs of int16, as fixed_point.cpp describes.
   const FixedPointKernels* fixed_point;
-  const float *scales, *bias;  // an output is its sum * its scale * the row's largest value + its bias
+  const float* scales;  // an output is its sum * its scale * the row's largest value + its bias
   float top;
+
+  RNNSERVE_INLINE const float* start() const { return fixed_point ? nullptr : bias; }  // of each sum
 };
 
 // A run of a weight's columns, times as many columns of `values`.

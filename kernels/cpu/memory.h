@@ -79,8 +79,7 @@ class PackedMatrix {
     const size_t strips = width_ / strip_floats, strip_stride = (depth | 1) * strip_floats;  // odd, for the cache's sets
     buffer_ = Buffer(2 * width_ + strips * strip_stride);
     float *const biases = buffer_.data(), *const scales = biases + width_, *const data = scales + width_;
-    packed_ = {data, fixed.kernels ? nullptr : biases, strip_stride, int(strips), int(depth), gates == 3 ? 3 : 2,
-               fixed.kernels, scales, biases, fixed.top};
+    packed_ = {data, biases, strip_stride, int(strips), int(depth), gates == 3 ? 3 : 2, fixed.kernels, scales, fixed.top};
     for (size_t gate = 0; gate < gates; ++gate) {
       for (size_t unit = 0; unit < units; ++unit) {
         const size_t output = (unit / lanes * gates + gate) * lanes + unit % lanes, row = gate * units + unit;
@@ -98,7 +97,7 @@ class PackedMatrix {
 
  private:
   Buffer buffer_;
-  Packed packed_{nullptr, nullptr, 0, 0, 0, 1, nullptr, nullptr, nullptr, 0};
+  Packed packed_{nullptr, nullptr, 0, 0, 0, 1, nullptr, nullptr, 0};
   size_t width_ = 0;
   int inputs_ = 0;
 };

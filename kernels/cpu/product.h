@@ -44,7 +44,7 @@ RNNSERVE_INLINE void multiply_row(const Packed& weight, int strip, int strips, c
 }
 
 void linear(const Packed& weight, Rows in, int rows, Rows out, int first, int end) {
-  const Terms terms{{{in, 0, weight.depth, weight.start, false}}, 1};
+  const Terms terms{{{in, 0, weight.depth, weight.start(), false}}, 1};
   for (int strip = first; strip < end; strip += kBlockStrips) {
     for (int row = 0, tile_rows; row < rows; row += tile_rows) {
       tile_rows = next_tile(rows - row, kTileRows);
