@@ -12,10 +12,10 @@ from rnnserve.backends import open_backend
 from rnnserve.backends.cuda import open_cuda_backend, why_unusable
 from rnnserve.backends.cuda.channel import Channel
 from rnnserve.backends.cuda.device import cache_folder
-from rnnserve.backends.cuda.pieces import pieces
 from rnnserve.errors import LoadError
 from rnnserve.formats.builder import chain
 from rnnserve.model.layers import Direction, Recurrent
+from rnnserve.model.pieces import pieces
 from tests.cuda.emulator.gpu import LOCAL_BYTES, MAX_SHARED_BYTES
 from tests.cuda.variants import RAGGED
 from tests.support.chains import CELLS, CHAINS, assert_matches_reference, random_work, recurrent

@@ -1,9 +1,7 @@
 """Moves a model that has passed its checks to 16-bit products, if that is asked for and changes its outputs little."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
 from math import inf
 from typing import get_args
 
@@ -16,8 +14,9 @@ from rnnserve.loading.example.comparison import Example
 from rnnserve.loading.loader import Opened
 from rnnserve.loading.manifest.file import Manifest
 from rnnserve.loading.runtime import Loaded
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Batch, Carry, random_steps
 from rnnserve.model.graph import Graph
+from rnnserve.model.pieces import pieces
 from rnnserve.model.request.sequences import prepare_arrays
 from rnnserve.model.result import output_of
 from rnnserve.model.signature import Precision, Signature
@@ -85,27 +84,13 @@ def _trial_batch(signature: Signature, example: Example | None) -> Batch:
     rng, length = np.random.default_rng(0), signature.nearest_length(signature.window or _STEPS)
     lengths = [length] * _SEQUENCES
     if example is None:
-        return Batch(_noise(signature, rng, sum(lengths)), lengths, signature.output_rows(lengths))
+        return Batch(random_steps(signature, sum(lengths), rng), lengths, signature.output_rows(lengths))
     timespans, extra_inputs = map(example.options.get, ("timespans", "extra_inputs"))
     given = prepare_arrays(signature, example.sequences, None, timespans, "all", extra_inputs, False)[0]
     order = np.concatenate([np.arange(len(given.steps)), rng.integers(len(given.steps), size=sum(lengths))])
     lengths = [*given.lengths, *lengths]
     timespans = None if given.timespans is None else given.timespans[order]
     return Batch(given.steps[order], lengths, signature.output_rows(lengths), timespans)
-
-
-def _noise(signature: Signature, rng: np.random.Generator, count: int) -> Array:
-    steps = rng.standard_normal((count, signature.input_columns), np.float32)
-    for port in signature.inputs:
-        if port.vocabulary_size:
-            steps.view(np.int32)[:, port.columns] = rng.integers(0, port.vocabulary_size, (count, 1))
-    return steps
-
-
-def _sequences(batch: Batch) -> Iterator[Batch]:
-    for end, length, keep in zip(accumulate(batch.lengths), batch.lengths, batch.keep, strict=True):
-        rows = slice(end - length, end)
-        yield Batch(batch.steps[rows], [length], [keep], None if batch.timespans is None else batch.timespans[rows])
 
 
 class _Columns:
@@ -134,7 +119,8 @@ class _Columns:
 def _largest_error(signature: Signature, batch: Batch, narrow: Backend, exact: Backend) -> tuple[float, str]:
     """As a share of the range of the output's column in which it is."""
     outputs = [(port, _Columns(port.size)) for port in signature.outputs]
-    for sequence in _sequences(batch):  # all at once, a language model's logits would take gigabytes
+    # One at a time: all at once, a language model's logits would take gigabytes.
+    for sequence, *_ in pieces(batch, max_steps=1, added_steps=0, whole_rows=True):
         answers = [each.advance(sequence, Carry.first(signature, 1)) for each in (narrow, exact)]
         for port, columns in outputs:
             columns.add(*(output_of(port, sequence, each)[1] for each in answers))

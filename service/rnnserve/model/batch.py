@@ -65,6 +65,15 @@ class Carry:
         return Carry(self.states[start:stop], self.positions[start:stop], accumulators)
 
 
+def random_steps(signature: Signature, count: int, rng: "np.random.Generator") -> Array:
+    """[count, input_columns] of standard normal noise, and of tokens where the model takes those."""
+    steps = rng.standard_normal((count, signature.input_columns), np.float32)
+    for port in signature.inputs:
+        if port.vocabulary_size:
+            steps.view(np.int32)[:, port.columns] = rng.integers(0, port.vocabulary_size, (count, 1))
+    return steps
+
+
 def ranges(starts: Integers, lengths: Integers) -> Integers:
     """The indices of each span, end to end."""
     indices: Integers = np.arange(lengths.sum()) + (starts - lengths.cumsum() + lengths).repeat(lengths)

@@ -10,7 +10,6 @@ from rnnserve.backends.contract import Speed
 from rnnserve.backends.cuda.channel import Channel, Pointer
 from rnnserve.backends.cuda.device import FLOAT, Device, ceil_div, is_out_of_memory, one_line, why_forked
 from rnnserve.backends.cuda.operations import Choose, Launchers
-from rnnserve.backends.cuda.pieces import Piece, pieces
 from rnnserve.backends.cuda.products import Products
 from rnnserve.backends.cuda.replay import Replays
 from rnnserve.backends.cuda.work import Work
@@ -27,6 +26,7 @@ from rnnserve.compiler.operations import (
 )
 from rnnserve.errors import Error, UnavailableError
 from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.pieces import Piece, pieces
 from rnnserve.model.tensors import Array
 
 logger = logging.getLogger("rnnserve")

@@ -9,7 +9,7 @@ from rnnserve.backends.cuda.device import FLOAT, Device
 from rnnserve.backends.cuda.products import Matrix, Product
 from rnnserve.backends.reference import ReferenceBackend
 from rnnserve.compiler.operations import FusedScan
-from rnnserve.model.batch import Batch, Carry
+from rnnserve.model.batch import Batch, Carry, random_steps
 from rnnserve.model.graph import Graph
 from rnnserve.model.layers import Mask, Recurrent, Scan
 from rnnserve.model.node import Input, Node
@@ -33,15 +33,13 @@ class SelfCheck:
             lengths = lengths[:2]
         count, total = len(lengths), sum(lengths)
         self.steps = total
-        steps = rng.standard_normal((total, signature.input_columns), np.float32)
+        steps, is_number = random_steps(signature, total, rng), np.ones(signature.input_columns, bool)
+        for port in signature.inputs:
+            is_number[port.columns] = not port.vocabulary_size
         for node in graph.nodes:
             if isinstance(node.layer, Mask):
-                steps[2::3] = node.layer.value
-        is_number = np.ones(signature.input_columns, bool)
+                steps[2::3, is_number] = node.layer.value
         for port in signature.inputs:
-            if port.vocabulary_size:
-                is_number[port.columns] = False
-                steps.view(np.int32)[:, port.columns] = rng.integers(0, port.vocabulary_size, (total, 1))
             if port.time is None:
                 steps[:, port.columns] = steps[:count, port.columns].repeat(lengths, 0)
         timespans = 2 * rng.random(total, np.float32) if signature.accepts_timespans else None

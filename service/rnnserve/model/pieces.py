@@ -1,4 +1,4 @@
-"""Cuts a batch into pieces of bounded size, so that device memory does not grow with the batch."""
+"""Cuts a batch into pieces of bounded size, so that memory does not grow with the batch."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
