@@ -53,7 +53,10 @@ def time_all(options: Options) -> Rows:
 
         def ours(module: Any, name: str) -> Any:
             example = torch.from_numpy(Shape(_HIDDEN, 2).inputs())
-            return rnnserve.load(rnnserve.export(module, example, Path(folder, name)), "cpu", 1).run
+            model = rnnserve.load(rnnserve.export(module, example, Path(folder, name)), "cpu", 1)
+            if model.info()["kernels"] == "onnxruntime":
+                raise RuntimeError(f"{name} was exported for onnxruntime, and not for our kernels")
+            return model.run
 
         for name, module in hand_written_cells(Shape(_HIDDEN, 1)).items():
             run, path = ours(module.eval(), name), Path(folder, "unrolled.onnx")

@@ -68,6 +68,24 @@ def test_a_parallel_scan_keeps_its_digits_in_a_long_stream(folder):
     assert_matches(served, module.double()(x[:, -500:].double())[:, -1])
 
 
+def test_a_few_values_that_rounding_decides_at_huge_inputs_do_not_refuse_a_cell(folder, monkeypatch):
+    """The mLSTM divides by a sum that nearly cancels there, and torch's own float32 is as far off as ours."""
+    monkeypatch.setattr("rnnserve.exporting.exporter._LONG_STEPS", 1)  # which would take most of the time
+    torch.manual_seed(0)
+    module, x = cells.MLstm(64, 128), torch.randn(3, 100, 64)
+    model = exported(module, x[:2], folder)
+    assert runtime(model) == "native"
+    assert_matches(model.run(x.numpy()).outputs, module(x))
+
+
+def test_a_cell_that_is_chaotic_at_huge_inputs_is_refused(folder):
+    def step(self, x, h, t):
+        return torch.sin(self.into(x) + 3 * (x.abs().sum(1, keepdim=True) - 15).relu() * self.again(h))
+
+    with pytest.raises(rnnserve.LoadError, match="As a cell: for sequences 10 times as large"):
+        rnnserve.export(looped(step), floats(2, 15), folder)
+
+
 def looped(step, start=lambda self, x: x.new_zeros(x.size(0), HIDDEN), end=lambda steps: torch.stack(steps, 1)):
     def forward(self, x):
         h, steps = start(self, x), []

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
+import torch
 from torch import Tensor
 
 from rnnserve.errors import LoadError
@@ -15,7 +16,10 @@ from rnnserve.loading.model import Model
 from rnnserve.model.tolerance import Doubles, Tolerance, compare
 
 _ATOL, _RTOL = 1e-5, 1e-4
-_SCALES = (0.05, -1.0, 10.0)
+_SCALES = (0.05, -1.0)
+_ENLARGED = "sequences 10 times as large"
+_NUDGES, _NUDGE = 4, 1e-6  # about ten float32 roundings
+_MOST_SLACK = 100  # tolerances, which is 1% of a column's range
 _SHORT = (2, 3, 5, 8)
 _EXAMPLE_VALUES = 50_000
 _FLOAT32_ROUNDING = 2**-22
@@ -28,6 +32,7 @@ class Trial(NamedTuple):
     request: Sample  # that, in real units
     scaled: list[Tensor]  # each output, in the module's units
     expected: list[Tensor]  # and in real units
+    slack: list[Doubles] | None = None  # for each output, how far rounding alone moves each value
 
     @property
     def values_per_sequence(self) -> int:
@@ -95,9 +100,23 @@ class Trials:
 
     def _unless_rounding(self, trial: Trial, difference: Callable[[Trial], str | None]) -> str | None:
         """The rounding may be the module's own, as in a parallel scan over thousands of steps."""
-        if (found := difference(trial)) and (exact := self._answered(trial, self._probed.in_float64())):
-            return found if difference(exact) else None
-        return found
+        if not (found := difference(trial)):
+            return None
+        in_float64 = self._probed.in_float64()
+        exact = self._answered(trial, in_float64)
+        if exact and trial.what.startswith(_ENLARGED):
+            exact = exact._replace(slack=self._slack(exact, in_float64))
+        return found if exact is None or difference(exact) else None
+
+    def _slack(self, trial: Trial, probed: ProbedModule) -> list[Doubles]:
+        """Far outside the example, a sum that nearly cancels can magnify rounding, as mLSTM's normalizer does."""
+        slack = [np.zeros_like(_rows(each)) for each in trial.scaled]
+        for _ in range(_NUDGES):
+            sample = {name: _nudged(values) for name, values in trial.sample.items()}
+            if moved := self._answered(trial._replace(sample=sample), probed):
+                for most, before, after in zip(slack, trial.scaled, moved.scaled, strict=True):
+                    np.maximum(most, _rows((after - before).abs()), out=most)
+        return slack
 
     def _difference(self, trial: Trial, served: list[Any]) -> str | None:
         for index, (output, values) in enumerate(zip(self._probed.outputs, served, strict=True)):
@@ -117,6 +136,9 @@ class Trials:
         others = [_rows(each.scaled[index]) for each in self.usual if each.what.startswith("new")]
         rows = np.concatenate([own, *(each for each in others if each.shape[1] == own.shape[1])])
         tolerance = Tolerance.by_column(rows, min(_ATOL, _RTOL * np.abs(rows).max()), _RTOL)
+        if trial.slack:
+            slack = np.minimum(trial.slack[index], _MOST_SLACK * tolerance.absolute)
+            tolerance = tolerance._replace(absolute=tolerance.absolute + slack)
         if index or not self._target:
             return tolerance
         spread = np.abs(np.resize(self._target.spread, own.shape[1]))
@@ -159,6 +181,13 @@ def _rows(output: Tensor) -> Doubles:
     return rows
 
 
+def _nudged(values: Tensor) -> Tensor:
+    """Whole numbers stay, since they may be ids or flags."""
+    if not values.is_floating_point():
+        return values
+    return torch.where(values == values.round(), values, values * (1 + _NUDGE * torch.randn_like(values)))
+
+
 def _keeps_a_single_step(probed: ProbedModule) -> bool:
     """Some modules broadcast one step's [B, 1, H] against [B, H], and so have an answer only for one sequence."""
     together, alone = (probed.try_call(probed.sample(rows, 1)) for rows in (probed.rows, 1))
@@ -177,4 +206,5 @@ def _samples(probed: ProbedModule) -> Iterator[tuple[str, Sample]]:
             yield "short sequences", probed.sample(rows, steps)
     for scale in _SCALES:
         yield f"sequences {scale:g} times as large", probed.sample(rows, lengths[0], scale)
+    yield _ENLARGED, probed.sample(rows, lengths[0], 10.0)
     yield "the example", {name: each[:rows] for name, each in probed.example("input", "timespans").items()}
