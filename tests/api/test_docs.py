@@ -75,6 +75,15 @@ def test_every_example_works_for_every_model(request, which):
         assert {f"/v1/models/{name}/infer", f"/v2/models/{name}/infer"} <= sent
 
 
+def test_every_failure_is_described_as_json(demos):
+    document = demos.http.get("/openapi.json").json()
+    responses = [route["responses"] for routes in document["paths"].values() for route in routes.values()]
+    assert {kind for each in responses for status in ("4XX", "5XX") for kind in each[status]["content"]} == {
+        "application/json"
+    }
+    assert {"error", "code"} <= document["components"]["schemas"]["ErrorReply"]["properties"].keys()
+
+
 def test_streams_offer_only_models_that_stream(locked):
     document = locked.http.get("/openapi.json", headers=KEY).json()
     assert set(offered(document)) - set(offered(document, "/v1/models/{name}/streams/{id}")) == {"both-ways", "mean"}

@@ -25,8 +25,9 @@ def test_schemathesis(tmp_path):
     (tmp_path / "schemathesis.toml").write_text(CONFIG)
     flags = ["--threads", 1, "--repository-control", "--access-log", "--log-format", "json"]
     examples, phases = scaled(300, 10), "examples,fuzzing" + ",coverage" * (SCALE >= 0.1)
+    models = tmp_path / "models", DEMOS / "co2-cfc", DEMOS / "bike-rentals"  # the last has an example.csv
 
-    with serve(tmp_path / "models", DEMOS / "co2-cfc", *flags) as server, Criteria("schemathesis") as criteria:
+    with serve(*models, *flags) as server, Criteria("schemathesis") as criteria:
         command = [Path(sys.executable).with_name("schemathesis"), "run", f"{server.url}/openapi.json"]
         command += ["--checks", CHECKS, "--phases", phases, "--max-examples", str(examples), "--seed", "0"]
         command += ["--continue-on-failure", "--suppress-health-check", "all", "--generation-database", "none"]

@@ -32,8 +32,8 @@ SHUTDOWN_DELAY_SECONDS = 3  # HAProxy takes two checks, a second apart, to notic
 
 @contextmanager
 def run_proxy(folder, replica_ports):
-    """Only Docker's name service is replaced, with fixed addresses."""
-    config = re.sub(r"^resolvers .*\n( +.*\n)+", "", PROXY_CONFIG.read_text(), flags=re.MULTILINE)
+    """Only Docker's name service is replaced, with fixed addresses. gRPC's listener is left out."""
+    config = re.sub(r"^(resolvers|listen grpc).*\n( +.*\n)+", "", PROXY_CONFIG.read_text(), flags=re.MULTILINE)
     servers = "\n".join(f"    server replica{port} 127.0.0.1:{port}" for port in replica_ports)
     config, replaced = re.subn(r"^ +server-template .*", servers, config, flags=re.MULTILINE)
     assert replaced == 1 and "nameserver" not in config and "${LISTEN" in config

@@ -48,7 +48,8 @@ def to_gateway(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
 
 
 def new_router(tag: str) -> APIRouter:
-    failure: dict[str, Any] = {"model": ErrorReply, "description": "A failure, with its cause and code."}
+    # Given as a `model`, it would be described in the route's own media type, such as CSV.
+    failure = {"content": _json_content(ErrorReply), "description": "A failure, with its cause and code."}
     return APIRouter(tags=[tag], responses={"4XX": failure, "5XX": failure}, route_class=Route)
 
 
@@ -71,7 +72,10 @@ def _version(version: str) -> None:
 
 def json_body(schema: type[BaseModel], required: bool = True) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
+    return {"requestBody": {"required": required, "content": _json_content(schema)}}
+
+
+def _json_content(schema: type[BaseModel]) -> dict[str, Any]:
     description = schema.model_json_schema(ref_template=_REFERENCE)
     BODY_SCHEMAS.update(description.pop("$defs", {}), **{schema.__name__: description})
-    content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}
-    return {"requestBody": {"required": required, "content": content}}
+    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}

@@ -28,7 +28,8 @@ Sequences = Annotated[int, WithJsonSchema(list_of(STEPS, minItems=1))]
 TimespansOfEach = Annotated[int, WithJsonSchema(list_of({"anyOf": [TIMESPANS, {"type": "null"}]}))]
 ExtraInputs = dict[str, Any]  # likewise, for each name that the model has
 
-Position = Annotated[int, Field(ge=0, le=MAX_POSITION)]
+# Replies share this description, and theirs may be past the most that a request may give.
+Position = Annotated[int, Field(ge=0, le=MAX_POSITION), WithJsonSchema({"type": "integer", "minimum": 0})]
 _OutputSteps = Literal["all", "last", "none"]
 OutputSteps = Annotated[_OutputSteps, null_is("all", _OutputSteps)]
 Flag = Annotated[bool, null_is(False, bool)]
