@@ -144,14 +144,14 @@ def test_it_counts_towards_the_limits_before_any_work(server, tmp_path):
     assert metric(server, "steps_total") == before
 
 
-def test_a_small_file_that_unpacks_to_gigabytes(server, tmp_path):
+def test_a_small_file_that_unpacks_to_gigabytes(models, tmp_path):
     packed = parquet(
         "SELECT repeat('x', 100000) AS store, 1 AS price, 1 AS sales, 1 AS promo FROM range(30000)", tmp_path
     )
     assert len(packed) < 1 << 20
-    reply = send(server, "sales", packed, group_by="store")
-    assert reply.json()["code"] in ("too_large", "deadline_exceeded")
-    assert send(server, "sales", LONG).is_success
+    with serve(models[0] / "sales") as server:  # the shared one's short deadline could come first
+        assert_refused(send(server, "sales", packed, group_by="store"), 413, "too_large", "memory")
+        assert send(server, "sales", LONG).is_success
 
 
 def test_it_ends_with_its_caller_and_the_server_answers_meanwhile(server, scratch):

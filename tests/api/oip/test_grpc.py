@@ -214,7 +214,7 @@ def test_what_follows_a_good_request_that_failed_goes_on_only_at_its_position(cl
 def test_a_stream_that_sends_far_ahead_waits_and_a_shutdown_answers_all_that_it_ran(tmp_path):
     save_gru(tmp_path / "slow", hidden=256)
     chunk, options = np.ones((1, 2000, 3), np.float32), {"sequence_id": 1, "parameters": {"output_steps": "none"}}
-    flags = "--max-held-bytes", 1 << 20, "--shutdown-timeout-s", 0.01, "--threads", 2
+    flags = "--max-held-bytes", 1 << 20, "--shutdown-timeout-s", 0.01, "--threads", 2, "--state-dir", tmp_path / "kept"
     with serve_grpc(tmp_path / "slow", *flags) as server, connect(server) as client:
         sends = [("slow", chunk, options | {"sequence_start": not at}) for at in range(60)]
         assert sent_in_turn(client, sends)[-1].get_response().parameters["position"].int64_param == 120_000
@@ -222,10 +222,17 @@ def test_a_stream_that_sends_far_ahead_waits_and_a_shutdown_answers_all_that_it_
         client.start_stream(lambda result, error: replies.put(error or result))
         for _ in range(60):
             client.async_stream_infer("slow", tensors(input=chunk), **options)
-        replies.get(timeout=30)
+        answered = [replies.get(timeout=30)]
         server.process.terminate()
         while "no request that has no reply was run" not in str(reply := replies.get(timeout=30)):
-            assert not isinstance(reply, InferenceServerException) or reply.status() is None
+            if isinstance(reply, InferenceServerException):
+                assert reply.status() is None
+            else:
+                answered.append(reply)
+        server.process.wait(30)
+    with serve_grpc(tmp_path / "slow", *flags, port=server.port) as server, connect(server) as client:
+        after = client.infer("slow", tensors(input=chunk[:, :1]), **options).get_response()
+        assert after.parameters["position"].int64_param == 120_000 + 2000 * len(answered) + 1
 
 
 def test_a_request_with_its_position_is_applied_once(client):
