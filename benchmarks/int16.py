@@ -63,9 +63,10 @@ def time_all(options: Options, peers: list[str]) -> tuple[Entries, dict[str, str
         for cell, batch, hidden in product(cells, options.batch, options.widths()):
             progress(f"int16: {TITLES[cell]} {(shape := Shape(hidden, batch))}")
             path, x = models.write_onnx(Path(folder, f"{cell}.onnx"), cell, shape), shape.inputs()
-            calls = checked_calls(path, shape, peers, missing)
+            expected = models.expected_outputs(path, x)
+            calls = checked_calls(path, x, expected, peers, missing)
             calls["int16"] = ours = partial(rnnserve.load(path, "cpu", 1, precision="int16").run, x)
-            expected, answer = models.expected_outputs(path, x), np.array(ours().outputs)
+            answer = np.array(ours().outputs)
             models.check("int16", answer, expected, 1e-3)
             errors = {"int16": float(np.abs(answer - expected).max())}
             if cell == "lstm" and "onnxruntime" in peers:  # it has no int8 GRU

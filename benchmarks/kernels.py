@@ -12,7 +12,7 @@ from benchmarks.child import call_in_child
 from benchmarks.environments import MissingPeerError, install
 from benchmarks.fma_peak import build_fma_loop
 from benchmarks.machine import pin_to_one_core
-from benchmarks.models import TITLES, Shape
+from benchmarks.models import TITLES, Array, Shape
 from benchmarks.options import WIDTHS, Options
 from benchmarks.report import Report, divide, first_line, mean, microseconds, progress, speedup, table
 from benchmarks.runtimes import AVX2_ONLY, RUNTIMES, first_output
@@ -73,7 +73,8 @@ def time_all(options: Options, variant: str, peers: list[str]) -> Timings:
             for shape in shapes:
                 progress(f"{variant}: {TITLES[cell]} {shape}")
                 path = models.write_onnx(Path(folder, f"{cell}.onnx"), cell, shape)
-                calls = checked_calls(path, shape, peers, timings.missing)
+                x = shape.inputs()
+                calls = checked_calls(path, x, models.expected_outputs(path, x), peers, timings.missing)
                 seconds = best_times(calls | {"peak": fma_loop}, options.quick)
                 timings.peak = max(timings.peak, _PEAK_FLOPS / seconds.pop("peak"))
                 timings.seconds[cell, shape] = seconds
@@ -81,9 +82,9 @@ def time_all(options: Options, variant: str, peers: list[str]) -> Timings:
     return timings
 
 
-def checked_calls(path: Path, shape: Shape, peers: list[str], missing: dict[str, str]) -> dict[str, Call]:
-    sequences = shape.inputs()
-    expected = models.expected_outputs(path, sequences)
+def checked_calls(
+    path: Path, sequences: Array, expected: Array, peers: list[str], missing: dict[str, str]
+) -> dict[str, Call]:
     ours = partial(models.load(path).run, sequences)
     models.check("rnnserve", np.array(ours().outputs), expected)
     calls: dict[str, Call] = {"rnnserve": ours}

@@ -13,7 +13,6 @@ from rnnserve.backends.onnxruntime.roles import Roles
 from rnnserve.errors import Error, LoadError
 from rnnserve.formats.messages import error_context
 from rnnserve.formats.onnx import OnnxSource
-from rnnserve.formats.onnx.unsupported import ELSEWHERE
 from rnnserve.formats.source import Assumption, Built
 from rnnserve.formats.toml import toml
 from rnnserve.loading.discovery.files import is_manifest
@@ -115,8 +114,7 @@ def _by_roles(opened: Opened, why: str, device: str, threads: int | None) -> Loa
                 why = str(error)
         is_layers = not cell and manifest.onnx.states_roles and _has_the_same_roles(opened, source, roles)
         if manifest.runtime == "native" and not (cell or is_layers):
-            advice = ". For that," if why.endswith(ELSEWHERE) else "; to run it on onnxruntime,"
-            raise LoadError(f'{why}{advice} leave out runtime = "native"')
+            raise LoadError(f'{why}. To use onnxruntime, leave out runtime = "native"')
     if is_layers:
         return _as_layers(opened, device, threads)
     if not cell:
