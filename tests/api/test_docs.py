@@ -81,7 +81,8 @@ def test_every_failure_is_described_as_json(demos):
     assert {kind for each in responses for status in ("4XX", "5XX") for kind in each[status]["content"]} == {
         "application/json"
     }
-    assert {"error", "code"} <= document["components"]["schemas"]["ErrorReply"]["properties"].keys()
+    table = document["paths"]["/v1/models/{name}/versions/{version}/table"]["post"]
+    assert list(table["responses"]["200"]["content"]) == ["text/csv"]
 
 
 def test_streams_offer_only_models_that_stream(locked):

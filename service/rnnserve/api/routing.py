@@ -17,6 +17,7 @@ _SHARED_BY_VERSIONS = (
     "methods",
     "response_model",
     "response_class",
+    "responses",
     "status_code",
     "response_description",
     "openapi_extra",
@@ -33,10 +34,9 @@ class Route(APIRoute):
         return to_gateway(scope, receive, send)
 
 
-class CsvResponse(Response):
-    """For a route's description."""
-
-    media_type = "text/csv"
+def replies_in(media_type: str) -> dict[str, Any]:
+    """The arguments of a route whose reply is text. A response class's media type would describe its failures too."""
+    return {"response_class": Response, "responses": {200: {"content": {media_type: {"schema": {"type": "string"}}}}}}
 
 
 def to_gateway(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
@@ -48,8 +48,7 @@ def to_gateway(scope: Scope, receive: Receive, send: Send) -> Awaitable[None]:
 
 
 def new_router(tag: str) -> APIRouter:
-    # Given as a `model`, it would be described in the route's own media type, such as CSV.
-    failure = {"content": _json_content(ErrorReply), "description": "A failure, with its cause and code."}
+    failure: dict[str, Any] = {"model": ErrorReply, "description": "A failure, with its cause and code."}
     return APIRouter(tags=[tag], responses={"4XX": failure, "5XX": failure}, route_class=Route)
 
 
@@ -72,10 +71,7 @@ def _version(version: str) -> None:
 
 def json_body(schema: type[BaseModel], required: bool = True) -> dict[str, Any]:
     """The `openapi_extra` of a route that reads its own body."""
-    return {"requestBody": {"required": required, "content": _json_content(schema)}}
-
-
-def _json_content(schema: type[BaseModel]) -> dict[str, Any]:
     description = schema.model_json_schema(ref_template=_REFERENCE)
     BODY_SCHEMAS.update(description.pop("$defs", {}), **{schema.__name__: description})
-    return {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}
+    content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}
+    return {"requestBody": {"required": required, "content": content}}

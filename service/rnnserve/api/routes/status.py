@@ -4,12 +4,11 @@ from typing import Any
 
 import orjson
 from prometheus_client import CONTENT_TYPE_LATEST
-from starlette.responses import PlainTextResponse
 
 from rnnserve.api.codec.schemas import Health, ModelInfo, ModelList
 from rnnserve.api.exchange import CSV, JSON, Current, Reply
 from rnnserve.api.pages.examples import made_up_request
-from rnnserve.api.routing import CsvResponse, new_router
+from rnnserve.api.routing import new_router, replies_in
 from rnnserve.errors import NotFoundError, UnavailableError
 
 router = new_router("status")
@@ -39,7 +38,7 @@ async def example_request(exchange: Current, name: str) -> Reply:
     return Reply(body, headers=[*JSON, (b"rnnserve-example", b"public" if public else b"made-up")])
 
 
-@router.get("/v1/models/{name}/example.csv", response_class=CsvResponse)
+@router.get("/v1/models/{name}/example.csv", **replies_in("text/csv"))
 async def example_table(exchange: Current, name: str) -> Reply:
     """A body for `table`, if the manifest names a `public_table`."""
     if (table := exchange.served(name).model.public_table) is None:
@@ -64,7 +63,7 @@ async def ready(exchange: Current) -> Reply:
     return Reply(b'{"status":"ready"}')
 
 
-@router.get("/metrics", response_class=PlainTextResponse)
+@router.get("/metrics", **replies_in("text/plain"))
 async def metrics(exchange: Current) -> Reply:
     """In Prometheus's text format."""
     return Reply(await exchange.service.scrape(), headers=[(b"content-type", CONTENT_TYPE_LATEST.encode())])

@@ -8,7 +8,7 @@ from urllib.parse import parse_qsl
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from rnnserve.api.exchange import CSV, JSON, Current, Exchange, Reply
-from rnnserve.api.routing import CsvResponse, new_router
+from rnnserve.api.routing import new_router, replies_in
 from rnnserve.errors import InputError, NotFoundError
 from rnnserve.model.generation.generation import MAX_HORIZON
 from rnnserve.serving.table_readers import TableAnswer
@@ -65,7 +65,7 @@ def _description() -> dict[str, Any]:
     return {"parameters": parameters, "requestBody": {"required": True, "content": content}}
 
 
-@router.post("/v1/models/{name}/table", response_class=CsvResponse, openapi_extra=_description())
+@router.post("/v1/models/{name}/table", openapi_extra=_description(), **replies_in("text/csv"))
 async def table(exchange: Current, name: str) -> Reply:
     """Run or forecast a CSV, TSV or Parquet file, and get the CSV that `rnnserve run` would write.
 
