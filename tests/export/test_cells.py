@@ -15,7 +15,7 @@ from rnnserve.compiler.lowering import lower
 from rnnserve.compiler.operations import FusedScan, Run
 from tests.export import cells
 from tests.export.published import CASES, outputs_of
-from tests.export.support import HIDDEN, WIDTH, assert_matches, build, floats, head, runtime
+from tests.export.support import HIDDEN, WIDTH, assert_matches, build, floats, gru, head, runtime
 
 ROWS, STEPS = 5, 37
 
@@ -84,6 +84,14 @@ def test_a_cell_that_is_chaotic_at_huge_inputs_is_refused(folder):
 
     with pytest.raises(rnnserve.LoadError, match="As a cell: for sequences 10 times as large"):
         rnnserve.export(looped(step), floats(2, 15), folder)
+
+
+def test_a_module_that_avoids_rounding_in_float64_gets_no_allowance_for_it(folder):
+    def chirp(self, x):
+        return self.fc(self.gru(x)[0]) + torch.sin(2 * torch.pi * x.double() ** 2).float()
+
+    module, x = build(chirp, gru=gru(), fc=head(outputs=WIDTH)), 30 * floats(4, 15)
+    assert_matches(exported(module, floats(2, 15), folder).run(x.numpy()).outputs, module(x))
 
 
 def looped(step, start=lambda self, x: x.new_zeros(x.size(0), HIDDEN), end=lambda steps: torch.stack(steps, 1)):

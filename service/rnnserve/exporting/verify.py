@@ -18,8 +18,9 @@ from rnnserve.model.tolerance import Doubles, Tolerance, compare
 _ATOL, _RTOL = 1e-5, 1e-4
 _SCALES = (0.05, -1.0)
 _ENLARGED = "sequences 10 times as large"
-_NUDGES, _NUDGE = 4, 1e-6  # about ten float32 roundings
-_MOST_SLACK = 100  # tolerances, which is 1% of a column's range
+_NUDGES, _NUDGE = 5, 1e-6  # enough to change how each sum rounds
+_ROUNDING_MARGIN = 10  # our sums run in another order, and a few draws may all round well
+_MOST_SLACK = 100  # tolerances
 _SHORT = (2, 3, 5, 8)
 _EXAMPLE_VALUES = 50_000
 _FLOAT32_ROUNDING = 2**-22
@@ -32,7 +33,7 @@ class Trial(NamedTuple):
     request: Sample  # that, in real units
     scaled: list[Tensor]  # each output, in the module's units
     expected: list[Tensor]  # and in real units
-    slack: list[Doubles] | None = None  # for each output, how far rounding alone moves each value
+    slack: list[Doubles] | None = None  # for each output, how far rounding alone may move each value
 
     @property
     def values_per_sequence(self) -> int:
@@ -105,17 +106,21 @@ class Trials:
         in_float64 = self._probed.in_float64()
         exact = self._answered(trial, in_float64)
         if exact and trial.what.startswith(_ENLARGED):
-            exact = exact._replace(slack=self._slack(exact, in_float64))
+            exact = exact._replace(slack=self._slack(trial, in_float64))
         return found if exact is None or difference(exact) else None
 
-    def _slack(self, trial: Trial, probed: ProbedModule) -> list[Doubles]:
-        """Far outside the example, a sum that nearly cancels can magnify rounding, as mLSTM's normalizer does."""
+    def _slack(self, trial: Trial, in_float64: ProbedModule) -> list[Doubles]:
+        """From the module's own rounding errors, on inputs beside the trial's.
+
+        Far outside the example, a sum that nearly cancels can magnify them, as mLSTM's normalizer does.
+        """
         slack = [np.zeros_like(_rows(each)) for each in trial.scaled]
         for _ in range(_NUDGES):
-            sample = {name: _nudged(values) for name, values in trial.sample.items()}
-            if moved := self._answered(trial._replace(sample=sample), probed):
-                for most, before, after in zip(slack, trial.scaled, moved.scaled, strict=True):
-                    np.maximum(most, _rows((after - before).abs()), out=most)
+            nearby = trial._replace(sample={name: _nudged(values) for name, values in trial.sample.items()})
+            rounded, exact = (self._answered(nearby, each) for each in (self._probed, in_float64))
+            if rounded and exact:
+                for most, own, true in zip(slack, rounded.scaled, exact.scaled, strict=True):
+                    np.maximum(most, _ROUNDING_MARGIN * _rows((own - true).abs()), out=most)
         return slack
 
     def _difference(self, trial: Trial, served: list[Any]) -> str | None:
