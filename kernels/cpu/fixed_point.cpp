@@ -97,14 +97,18 @@ void round_values(const float* values, int count, float factor, float* pairs, in
   }
 }
 
-void quantize(const Packed& weight, const Operands& in, int rows, float least, Rows out) {
+constexpr float kLeastScale = 1e-30f;  // so that zeros divide nothing by zero
+constexpr float kNearOne = 0.125f;     // a row this large loses at most three bits to a scale of 1
+
+void quantize(const Packed& weight, const Operands& in, int rows, bool prefers_one, Rows out) {
   for (int row = 0; row < rows; ++row) {
-    Integers most = Integers(Vector(least).lanes);
+    Integers most = Integers(Vector(kLeastScale).lanes);
     for (int part = 0; part < 2 && in.sizes[part]; ++part) most = add_magnitudes(most, in.rows[part][row], in.sizes[part]);
     int32_t bits = 0;
     for (int lane = 0; lane < kLanes; ++lane) bits = most[lane] > bits ? most[lane] : bits;
     float largest;
     memcpy(&largest, &bits, sizeof largest);
+    if (prefers_one && largest >= kNearOne && largest < 1) largest = 1;
     for (int part = 0; part < 2 && in.sizes[part]; ++part) {
       round_values(in.rows[part][row], in.sizes[part], weight.top / largest, out[row], part * in.sizes[0]);
     }

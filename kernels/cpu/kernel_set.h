@@ -64,8 +64,9 @@ struct Terms {
 };
 
 struct FixedPointKernels {
-  // Each row of `out` is [the weight's `depth` pairs | the largest magnitude among them, or `least` if that is more].
-  void (*quantize)(const Packed& weight, const Operands& in, int rows, float least, Rows out);
+  // Each row of `out` is [the weight's `depth` pairs | their scale]. That is their largest magnitude, or with
+  // `prefers_one`, 1 if that is a little more.
+  void (*quantize)(const Packed& weight, const Operands& in, int rows, bool prefers_one, Rows out);
   // Some values of such a row, from number `first` on. It may overwrite a vector's worth after them.
   void (*round_values)(const float* values, int count, float factor, float* pairs, int first);
   void (*multiply)(int tile_rows, const Packed& weight, int strip, int strips, const Terms& terms, int row, Rows out);

@@ -87,7 +87,7 @@ StageCall prepare_call(const Stage& stage, const Spaces& spaces, int parity) {
 
 // Gives `call` its sources in fixed point. Returns whether the first row has the scale that looking ahead guesses.
 bool quantize_sources(StageCall& call, const Stage& stage, const Spaces& spaces, int step, const Workspace& work) {
-  const Rows pairs = work.quantize(call.weight, spaces.sources(stage, step), call.rows, stage.least_scale());
+  const Rows pairs = work.quantize(call.weight, spaces.sources(stage, step), call.rows, stage.prefers_scale_of_one());
   call.sources.rows[0] = pairs, call.next_source = pairs[call.rows];
   return pairs[0][call.weight.depth] == 1;
 }

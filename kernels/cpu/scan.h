@@ -23,7 +23,7 @@ struct Stage {
   std::shared_ptr<const Table> constants;  // an LTC's unfolds share theirs
 
   // In fixed point. The usual cells keep their state within 1, and a scale that is known beforehand lets them look ahead.
-  float least_scale() const { return options ? kLeastScale : 1; }
+  bool prefers_scale_of_one() const { return !options; }
 };
 
 struct Scan : Operation {

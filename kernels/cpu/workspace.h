@@ -10,7 +10,6 @@
 
 namespace rnnserve::cpu {
 
-constexpr float kLeastScale = 1e-30f;  // of a row in fixed point, so that zeros divide nothing by zero
 
 struct Sequence {
   size_t length, keep, position;  // as in the batch
@@ -69,14 +68,14 @@ struct Workspace {
 
   void multiply(const KernelSet& kernels, const PackedMatrix& matrix, Rows in, int rows, Rows out) const {
     const Packed& weight = matrix.packed();
-    if (weight.fixed_point) in = quantize(weight, {{in}, {matrix.inputs()}}, rows, kLeastScale);
+    if (weight.fixed_point) in = quantize(weight, {{in}, {matrix.inputs()}}, rows, false);
     step_threads->share(weight, 0, weight.strips, rows, false, [&](int first, int end) { kernels.linear(weight, in, rows, out, first, end); });
   }
 
   // The result has one more row, for looking ahead.
-  Rows quantize(const Packed& weight, const Operands& in, int rows, float least) const {
+  Rows quantize(const Packed& weight, const Operands& in, int rows, bool prefers_one) const {
     const Rows out = pairs.rows(rows + 1, weight.depth + 1);
-    weight.fixed_point->quantize(weight, in, rows, least, out);
+    weight.fixed_point->quantize(weight, in, rows, prefers_one, out);
     return out;
   }
 

@@ -153,6 +153,22 @@ def test_a_lone_row_that_looks_ahead_gives_the_bits_that_it_does_in_a_batch(rng,
             assert_bits_are_the_same_alone(backend, graph, batch, Carry.join([carry]), cuts)
 
 
+@pytest.mark.parametrize("kind", ["gru", "lstm"])
+def test_a_small_state_keeps_its_digits(rng, variant, kind):
+    """With no biases, the state is as small as the inputs. They fade, so a lone row also stops looking ahead."""
+    cell = CELLS[kind](rng, 3, 240)
+    cell = replace(cell, input_bias=0 * cell.input_bias, hidden_bias=0 * cell.hidden_bias)
+    graph = chain([layers.Recurrent(directions=(layers.Direction(cell=cell),))])
+    sizes = np.tile(np.geomspace(3, 1e-7, 60), 2)[:, None]
+    batch = Batch((sizes * rng.normal(size=(120, 3))).astype(np.float32), [60, 60], [60, 60])
+    backend = in_int16(graph, variant)
+    actual, expected = (
+        each.advance(batch, Carry.first(graph.signature, 2)) for each in (backend, ReferenceBackend(graph))
+    )
+    assert (np.abs(actual - expected).max(1) <= 5 * TOLERANCE * np.abs(expected).max(1)).all()
+    assert_bits_are_the_same_alone(backend, graph, batch, Carry.first(graph.signature, 2), (1, 9))
+
+
 @pytest.mark.parametrize(("hidden", "lengths"), [(400, [40, 1, 33, 7]), (400, [9] * 30), (800, [14, 3])], ids=str)
 def test_threads_do_not_change_answers(rng, variant, hidden, lengths, monkeypatch):
     monkeypatch.setattr("rnnserve.backends.cpu._core_time", lambda: 3)
