@@ -17,6 +17,7 @@ import rnnserve
 
 FOLDER = Path(__file__).parents[1] / "service" / "rnnserve" / "demos" / "opticks"
 DESCRIPTION = "Writes text in the manner of Newton's Opticks, one lower-case character at a time."
+EXACT = 'precision = "float32"  # int16 would move its logits by just over the default bound'
 LETTERS = " ',-.;abcdefghijklmnopqrstuvwxyz"
 UPDATES, BATCH, WINDOW, HIDDEN = 2500, 48, 64, 96
 
@@ -48,7 +49,7 @@ def save(model):
     example = {"sequences": prompt.tolist(), "outputs": model(prompt).double().round(decimals=6).tolist()}
     (FOLDER / "example.json").write_text(json.dumps(example) + "\n")
     manifest, line = FOLDER / "model.toml", 'example = "example.json"\n'
-    manifest.write_text(manifest.read_text().replace(line, f"{line}public_example = true\n"))
+    manifest.write_text(manifest.read_text().replace(line, f"{line}public_example = true\n{EXACT}\n"))
 
 
 def main():

@@ -11,6 +11,7 @@ from fastapi.testclient import TestClient
 
 import rnnserve
 from rnnserve.model import layers
+from rnnserve.serving.repository import DEMOS
 from tests.backends.onnxruntime import graphs as on_onnxruntime
 from tests.formats.onnx.graphs import Graph
 from tests.support.chains import CELLS, assert_close, linear, recurrent
@@ -94,15 +95,32 @@ def test_the_check_does_not_hold_all_the_outputs_of_a_wide_head(tmp_path, rng):
         tracemalloc.stop()
 
 
+@pytest.mark.parametrize(
+    ("input_gain", "top"),
+    [
+        (1000, ""),
+        (1, 'before = [{ type = "scale", multiply = [0.14, 1, 0], add = [-145, 0, 0] }]'),
+        (1, 'before = [{ type = "scale", add = -1013 }, { type = "scale", multiply = 0.14, add = 50 }]'),
+    ],
+)
+def test_noise_that_would_saturate_the_gates_does_not_hide_the_harm(tmp_path, rng, input_gain, top):
+    save_chaotic(tmp_path, rng, input_gain)
+    with pytest.raises(rnnserve.LoadError, match=r"int16 changes.*made-up input"):
+        load(tmp_path, top, precision="int16")
+
+
 def test_an_example_gives_the_inputs_their_scale_and_need_not_be_long(tmp_path, rng):
-    """Noise saturates this model, and its example of two steps is too short to show any harm by itself."""
-    save_chaotic(tmp_path, rng, input_gain=1000)
-    assert load(tmp_path, precision="int16").precision == "int16"
-    sequences = (X[:, :2] / 1000).tolist()
-    outputs = [each.tolist() for each in load(tmp_path).run(sequences).outputs]
-    (tmp_path / "example.json").write_text(json.dumps({"sequences": sequences, "outputs": outputs}))
-    with pytest.raises(rnnserve.LoadError, match="int16 changes"):
-        load(tmp_path, 'example = "example.json"', precision="int16")
+    """Large inputs saturate this model. An example of two steps is too short to show any harm by itself."""
+
+    def with_example(sequences):
+        outputs = [each.tolist() for each in load(tmp_path).run(sequences).outputs]
+        (tmp_path / "example.json").write_text(json.dumps({"sequences": sequences.tolist(), "outputs": outputs}))
+        return load(tmp_path, 'example = "example.json"', precision="int16")
+
+    save_chaotic(tmp_path, rng)
+    assert with_example(X * 1000).precision == "int16"
+    with pytest.raises(rnnserve.LoadError, match=r"int16 changes.*accept that$"):
+        with_example(X[:, :2])
 
 
 def test_a_pooled_model_with_one_sequence_in_its_example(tmp_path, rng):
@@ -118,7 +136,7 @@ def test_a_model_that_cannot_gain_stays_in_float32_and_says_why(tmp_path, caplog
     caplog.set_level(logging.WARNING)
     save_gru(tmp_path / "small")
     assert load(tmp_path / "small", precision="int16").info()["precision"] == "float32"
-    assert "stays in float32, since it has no product that would gain" in caplog.text
+    assert "stays in float32, since each of its products is too small to gain" in caplog.text
     g = Graph()
     graph = g.model(g.Tanh(g.input("x", ["n", "t", 3])))
     model = on_onnxruntime.load(tmp_path, graph, 'runtime = "onnxruntime"', 'precision = "int16"')
@@ -138,6 +156,11 @@ def test_a_model_that_cannot_gain_stays_in_float32_and_says_why(tmp_path, caplog
 def test_a_bad_setting(tmp_path, reference, top, options, words):
     with pytest.raises(rnnserve.LoadError, match=words):
         load(tmp_path / "gru", top, **options)
+
+
+def test_the_demos_load_when_int16_is_asked_for():
+    precisions = {each.name: rnnserve.load(each, "cpu", precision="int16").precision for each in DEMOS.iterdir()}
+    assert precisions["opticks"] == "float32"
 
 
 def test_inspect_checks_the_precision_that_a_manifest_states(tmp_path, reference):

@@ -16,6 +16,8 @@ from rnnserve.loading.manifest.file import Manifest
 from rnnserve.loading.runtime import Loaded
 from rnnserve.model.batch import Batch, Carry, random_steps
 from rnnserve.model.graph import Graph
+from rnnserve.model.layers import Scale
+from rnnserve.model.node import Value
 from rnnserve.model.pieces import pieces
 from rnnserve.model.request.sequences import prepare_arrays
 from rnnserve.model.result import output_of
@@ -24,6 +26,7 @@ from rnnserve.model.tensors import Array
 
 DEFAULT_MAX_ERROR = 0.01
 _SEQUENCES, _STEPS = 16, 256  # that are made up: enough for an error to build up, and for a pooled output to vary
+_QUIET = (1e-1, 1e-2, 1e-3, 1e-4)  # sizes of the last sequences of noise, in case louder ones saturate the gates
 _WIDENING = 1e-3  # of each range, or mere rounding would count as a large error in a column that hardly moves
 
 
@@ -60,15 +63,16 @@ def with_precision(loaded: Loaded, opened: Opened, asked: Asked, threads: int | 
         return left_in_float32("it runs on a GPU")
     narrow = CpuBackend(graph, threads, int16=True)
     if not narrow.int16_products:
-        return left_in_float32("it has no product that would gain from int16")
+        return left_in_float32("each of its products is too small to gain from int16, or reads raw inputs")
 
-    batch = _trial_batch(model.signature, opened.example)
+    batch = _trial_batch(graph, model.signature, opened.example)
     error, where = _largest_error(model.signature, batch, narrow, model.backend)
     bound = opened.manifest.max_precision_error or asked.max_precision_error or DEFAULT_MAX_ERROR
     if not error <= bound:
+        on_noise = "" if opened.example else ". That was on made-up input; an `example` would be used in its place"
         raise LoadError(
-            f"{opened.path}: int16 changes {where} by {error:.2g} of its range, and {bound:g} is allowed. "
-            'Put precision = "float32" in its manifest, or raise max_precision_error to accept that'
+            f"{opened.path}: int16 changes {where} by {error:.3g} of its range, and {bound:g} is allowed. "
+            f'Put precision = "float32" in its manifest, or raise max_precision_error to accept that{on_noise}'
         )
     model.backend, model.precision_error = narrow, float(f"{error:.2g}")
     return loaded._replace(opener=partial(_open_in_int16, graph))
@@ -79,18 +83,37 @@ def _open_in_int16(graph: Graph, device: str, threads: int | None) -> Backend:
     return CpuBackend(graph, threads, int16=True)
 
 
-def _trial_batch(signature: Signature, example: Example | None) -> Batch:
-    """The example's sequences, and long ones made of its steps in random order; or else of standard normal noise."""
+def _trial_batch(graph: Graph, signature: Signature, example: Example | None) -> Batch:
+    """The example's sequences, and long ones made of its steps in random order; or else of noise."""
     rng, length = np.random.default_rng(0), signature.nearest_length(signature.window or _STEPS)
     lengths = [length] * _SEQUENCES
     if example is None:
-        return Batch(random_steps(signature, sum(lengths), rng), lengths, signature.output_rows(lengths))
+        return Batch(_noise(graph, length, rng), lengths, signature.output_rows(lengths))
     timespans, extra_inputs = map(example.options.get, ("timespans", "extra_inputs"))
     given = prepare_arrays(signature, example.sequences, None, timespans, "all", extra_inputs, False)[0]
     order = np.concatenate([np.arange(len(given.steps)), rng.integers(len(given.steps), size=sum(lengths))])
     lengths = [*given.lengths, *lengths]
     timespans = None if given.timespans is None else given.timespans[order]
     return Batch(given.steps[order], lengths, signature.output_rows(lengths), timespans)
+
+
+def _noise(graph: Graph, length: int, rng: np.random.Generator) -> Array:
+    """It is normal once the model has scaled it. Tokens are left as they are drawn."""
+    steps = random_steps(graph.signature, _SEQUENCES * length, rng)
+    sizes = np.repeat([1] * (_SEQUENCES - len(_QUIET)) + [*_QUIET], length)[:, None]
+    for value, port in zip(graph.inputs, graph.signature.inputs, strict=True):
+        if not port.vocabulary_size:
+            steps[:, port.columns] = _unscaled(graph, value, sizes * steps[:, port.columns])
+    return steps
+
+
+def _unscaled(graph: Graph, value: Value, wanted: Array) -> Array:
+    """What `value` must be for the scale layers that it goes through first to give `wanted`."""
+    for node in graph.nodes:
+        if node.inputs[0] is value and isinstance(scale := node.layer, Scale):
+            multiply: Array = np.where(scale.multiply, scale.multiply, 1)
+            return (_unscaled(graph, node, wanted) - scale.add) / multiply
+    return wanted
 
 
 class _Columns:
