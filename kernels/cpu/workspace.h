@@ -10,7 +10,6 @@
 
 namespace rnnserve::cpu {
 
-
 struct Sequence {
   size_t length, keep, position;  // as in the batch
   size_t index, first_step, first_output;

@@ -13,11 +13,10 @@ from rnnserve.errors import LoadError
 from rnnserve.loading.example.comparison import Example
 from rnnserve.loading.loader import Opened
 from rnnserve.loading.manifest.file import Manifest
+from rnnserve.loading.manifest.scaling import leading_scales
 from rnnserve.loading.runtime import Loaded
 from rnnserve.model.batch import Batch, Carry, random_steps
 from rnnserve.model.graph import Graph
-from rnnserve.model.layers import Scale
-from rnnserve.model.node import Value
 from rnnserve.model.pieces import pieces
 from rnnserve.model.request.sequences import prepare_arrays
 from rnnserve.model.result import output_of
@@ -103,17 +102,11 @@ def _noise(graph: Graph, length: int, rng: np.random.Generator) -> Array:
     sizes = np.repeat([1] * (_SEQUENCES - len(_QUIET)) + [*_QUIET], length)[:, None]
     for value, port in zip(graph.inputs, graph.signature.inputs, strict=True):
         if not port.vocabulary_size:
-            steps[:, port.columns] = _unscaled(graph, value, sizes * steps[:, port.columns])
+            noise = sizes * steps[:, port.columns]
+            for scale in reversed(leading_scales(graph, value, graph.layers)):
+                noise = (noise - scale.add) / np.where(scale.multiply, scale.multiply, 1)
+            steps[:, port.columns] = noise
     return steps
-
-
-def _unscaled(graph: Graph, value: Value, wanted: Array) -> Array:
-    """What `value` must be for the scale layers that it goes through first to give `wanted`."""
-    for node in graph.nodes:
-        if node.inputs[0] is value and isinstance(scale := node.layer, Scale):
-            multiply: Array = np.where(scale.multiply, scale.multiply, 1)
-            return (_unscaled(graph, node, wanted) - scale.add) / multiply
-    return wanted
 
 
 class _Columns:

@@ -8,7 +8,7 @@ from rnnserve.formats.source import Assumption
 from rnnserve.loading.manifest.assemble import BuiltEntry
 from rnnserve.loading.manifest.file import Manifest
 from rnnserve.model.graph import Graph
-from rnnserve.model.layers import Scale
+from rnnserve.model.layers import Layer, Scale
 from rnnserve.model.node import Node, Value
 
 # Requests are read as float32. A column whose centre is this many times its spread loses 3e-4 of the spread to that.
@@ -47,10 +47,14 @@ def _scales(graph: Graph, pieces: Sequence[BuiltEntry]) -> list[Scale]:
 
 
 def _input_scales(graph: Graph, pieces: Sequence[BuiltEntry]) -> list[Scale]:
-    value: Value = graph.inputs[0]
-    scales, found = _scales(graph, pieces), []
+    return leading_scales(graph, graph.inputs[0], _scales(graph, pieces))
+
+
+def leading_scales(graph: Graph, value: Value, among: Sequence[Layer]) -> list[Scale]:
+    """The scale layers that `value` goes through before any other layer, in order."""
+    found = []
     for node in graph.nodes:
-        if node.inputs[0] is value and isinstance(node.layer, Scale) and node.layer in scales:
+        if node.inputs[0] is value and isinstance(node.layer, Scale) and node.layer in among:
             value = node
             found.append(node.layer)
     return found
